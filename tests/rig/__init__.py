@@ -1,0 +1,1 @@
+"""Real agent servers, a scripted model and a fault proxy, for live tests and benchmarks."""
