@@ -1,15 +1,25 @@
 """The rig does what other tests rely on, checked without the SDK."""
 
 import json
+import threading
+import uuid
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
 import pytest
+from websockets.exceptions import ConnectionClosedError
+from websockets.sync.client import connect
+from websockets.sync.server import serve
 
 from tests.rig import scripts
 from tests.rig.process import wait_for
+from tests.rig.proxy import FaultProxy
 
 pytestmark = pytest.mark.live
+
+SESSIONS = {"opencode1": "/session", "opencode2": "/api/session"}
+EVENTS = {"opencode1": "/global/event", "opencode2": "/api/event"}
 
 
 def start(server, prompt, directory=None):
@@ -34,6 +44,12 @@ def finish(server, session):
     return texts[-1]["text"] if texts else ""
 
 
+def children(server, session):
+    if server.backend == "opencode1":
+        return [each["id"] for each in server.call("GET", f"/session/{session}/children")]
+    return [each["id"] for each in server.call("GET", "/api/session", parentID=session)["data"]]
+
+
 def pending(server, session, kind):
     if server.backend == "opencode1":
         return [each for each in server.call("GET", f"/{kind}") if each["sessionID"] == session]
@@ -43,7 +59,7 @@ def pending(server, session, kind):
 @pytest.mark.parametrize(
     ("build", "calls"),
     [
-        pytest.param(lambda: f"Any words {id(object())}", 1, id="plain"),
+        pytest.param(lambda: f"Any words {uuid.uuid4()}", 1, id="plain"),
         pytest.param(lambda: scripts.text('Sn\u00f6w "\U0001f600"\nSCRIPT={'), 1, id="exact"),
         pytest.param(lambda: scripts.words(20, pause=0.005), 1, id="words"),
         pytest.param(scripts.empty, 1, id="empty"),
@@ -151,6 +167,17 @@ def test_a_subagent_can_have_its_own(server):
     assert len(server.model.calls(grandchild)) == 1
 
 
+@pytest.mark.parametrize("kind", ["permission", "question"])
+def test_a_grandchild_can_ask(server, tmp_path, kind):
+    asking = scripts.approval(tmp_path / "file") if kind == "permission" else scripts.question()
+    session = start(server, scripts.subagent(scripts.subagent(asking)))
+    server.model.wait_called(asking)
+    [child] = children(server, session)
+    [grandchild] = children(server, child)
+    assert wait_for(lambda: pending(server, grandchild, kind))
+    server.abort(session)
+
+
 def test_a_file_is_written_in_the_directory_of_the_session(server):
     directory = server.make_directory()
     finish(server, start(server, scripts.write("new.txt", "content\n"), directory))
@@ -187,8 +214,7 @@ def test_a_compacted_session_takes_further_prompts(server):
 
 
 def test_the_password_is_required(server):
-    path = "/session" if server.backend == "opencode1" else "/api/session"
-    assert httpx.get(server.url + path, trust_env=False).status_code == 401
+    assert httpx.get(server.url + SESSIONS[server.backend], trust_env=False).status_code == 401
 
 
 def test_a_restart_keeps_the_data_and_inherits_no_secret(monkeypatch, own_server):
@@ -203,3 +229,121 @@ def test_a_restart_keeps_the_data_and_inherits_no_secret(monkeypatch, own_server
     own_server.model.wait_called(prompt)
     assert finish(own_server, session) == scripts.answer(prompt)
     assert "key::end" in json.dumps(parts(own_server, session, "tool"))
+
+
+@pytest.fixture
+def http(server, proxy):
+    with httpx.Client(base_url=proxy.url, auth=server.http.auth, timeout=20, trust_env=False) as client:
+        yield client
+
+
+@contextmanager
+def greeted_stream(server, http, timeout=20):
+    with http.stream("GET", EVENTS[server.backend], timeout=timeout) as response:
+        lines = response.iter_lines()
+        read_until(lines, "server.connected")
+        yield lines
+
+
+def read_until(lines, text):
+    seen = []
+    for line in lines:
+        seen.append(line)
+        if text in line:
+            return "\n".join(seen)
+    raise AssertionError(f"the stream ended without {text}")
+
+
+def test_the_proxy_swallows_and_injects_frames(server, proxy, http):
+    with greeted_stream(server, http) as lines:
+        swallowed = proxy.swallow(lambda frame: "unwanted" in frame)
+        proxy.inject({"type": "injected"})
+        server.create_session("unwanted")
+        server.create_session("marker")
+        seen = read_until(lines, "marker")
+    assert '{"type": "injected"}' in seen
+    assert "unwanted" not in seen
+    assert swallowed.hits
+    wait_for(lambda: not proxy.streams)
+
+
+@pytest.mark.parametrize("fault", [FaultProxy.cut, FaultProxy.refuse, FaultProxy.bad_gateway])
+def test_the_proxy_cuts_an_open_stream(server, proxy, http, fault):
+    with greeted_stream(server, http) as lines, pytest.raises((httpx.RemoteProtocolError, httpx.ReadError)):
+        fault(proxy)
+        list(lines)
+
+
+@pytest.mark.parametrize(
+    ("fault", "error"),
+    [
+        (FaultProxy.refuse, httpx.ConnectError),
+        (FaultProxy.bad_gateway, httpx.HTTPStatusError),
+        (FaultProxy.black_hole, httpx.ReadTimeout),
+        (lambda proxy: proxy.delay(60), httpx.ReadTimeout),
+    ],
+)
+def test_an_outage_lasts_until_it_is_restored(server, proxy, http, fault, error):
+    fault(proxy)
+    with pytest.raises(error):
+        http.get(SESSIONS[server.backend], timeout=0.5).raise_for_status()
+    proxy.restore()
+    assert http.get(SESSIONS[server.backend]).json() == server.call("GET", SESSIONS[server.backend])
+
+
+def test_a_black_hole_silences_an_open_stream(server, proxy, http):
+    server.create_session()
+    with greeted_stream(server, http, timeout=1) as lines, pytest.raises(httpx.ReadTimeout):
+        proxy.black_hole()
+        server.create_session("unheard")
+        read_until(lines, "unheard")
+
+
+@pytest.mark.parametrize("headers", [False, True])
+def test_a_buffered_stream_never_greets_while_rest_works(server, proxy, http, headers):
+    proxy.buffer(headers)
+    assert http.get(SESSIONS[server.backend]).is_success
+    with pytest.raises(httpx.ReadTimeout), greeted_stream(server, http, timeout=0.5):
+        pass
+
+
+def test_buffered_frames_arrive_late(server, proxy, http):
+    with greeted_stream(server, http) as lines:
+        proxy.buffer()
+        proxy.inject("data: held")
+        proxy.restore()
+        assert read_until(lines, "data: held")
+
+
+@pytest.mark.parametrize(("fault", "created"), [(FaultProxy.lose_reply, 2), (FaultProxy.lose_request, 1)])
+def test_the_proxy_loses_one_reply_or_request(server, proxy, http, fault, created):
+    path, body = SESSIONS[server.backend], {"title": str(uuid.uuid4())}
+    fault(proxy, lambda request: request.method == "POST")
+    with pytest.raises(httpx.RemoteProtocolError):
+        http.post(path, json=body)
+    assert http.post(path, json=body).is_success
+    assert http.get(path).text.count(body["title"]) == created
+    assert proxy.count("POST", path) == 2
+
+
+def test_the_proxy_carries_a_flood_of_deltas(opencode1):
+    with FaultProxy(opencode1.url) as proxy, httpx.Client(base_url=proxy.url, trust_env=False) as http:
+        http.auth = opencode1.http.auth
+        with greeted_stream(opencode1, http) as lines:
+            session = start(opencode1, prompt := scripts.words(5000))
+            seen = read_until(lines, scripts.answer(prompt)).splitlines()
+    frames = [json.loads(line.removeprefix("data:"))["payload"] for line in seen if session in line]
+    deltas = [frame["properties"]["delta"] for frame in frames if frame["type"] == "message.part.delta"]
+    assert "".join(deltas) == scripts.answer(prompt)
+
+
+def test_the_proxy_relays_and_cuts_a_websocket():
+    with serve(lambda socket: [socket.send(socket.recv()), socket.recv()], "127.0.0.1", 0) as echo:
+        threading.Thread(target=echo.serve_forever, daemon=True).start()
+        upstream = f"ws://127.0.0.1:{echo.socket.getsockname()[1]}"
+        with FaultProxy(upstream) as proxy, connect(proxy.url, proxy=None) as socket:
+            socket.send("x" * 200_000)
+            assert socket.recv(20) == "x" * 200_000
+            proxy.cut()
+            with pytest.raises(ConnectionClosedError):
+                socket.recv(20)

@@ -3,6 +3,7 @@
     with Opencode1() as server:  # or Opencode2(), or SERVERS["opencode2"]()
         client = turnsync.connect(server.url, password=server.password)
 
+The models are `rig/m`, the default, and `rig/other`.
 Besides the lifecycle, a server has the few commands that a test needs behind the SDK's back.
 """
 
@@ -187,6 +188,11 @@ def _switches(*names: str) -> dict[str, str]:
     return {f"OPENCODE_DISABLE_{name}": "1" for name in ("AUTOUPDATE", "MODELS_FETCH", "CLAUDE_CODE", *names)}
 
 
+def _allow(action: str) -> dict[str, str]:
+    return {"action": action, "resource": "*", "effect": "allow"}
+
+
+_SUBAGENT_DEPTH = 4  # left alone, a subagent can neither start another nor ask a question
 _MODELS = {name: {"limit": {"context": 200_000, "output": 8000}} for name in ("m", "other")}
 
 
@@ -206,6 +212,8 @@ class Opencode1(Opencode):
             "formatter": False,
             "model": self.model_id,
             "small_model": self.model_id,
+            "subagent_depth": _SUBAGENT_DEPTH,
+            "agent": {"general": {"permission": {"task": "allow", "question": "allow"}}},
             "enabled_providers": ["rig"],
             "permission": {"bash": {"*": "allow", ASK_PATTERN: "ask"}, "external_directory": "allow"},
             "provider": {"rig": {"npm": "@ai-sdk/openai-compatible", "options": options, "models": _MODELS}},
@@ -255,9 +263,11 @@ class Opencode2(Opencode):
             "update": "disable",
             "share": "disabled",
             "snapshots": True,
+            "experimental": {"subagent_depth": _SUBAGENT_DEPTH},
+            "agents": {"general": {"permissions": [_allow("subagent"), _allow("question")]}},
             "providers": {"rig": provider},
             "permissions": [
-                {"action": "external_directory", "resource": "*", "effect": "allow"},
+                _allow("external_directory"),
                 {"action": "shell", "resource": ASK_PATTERN, "effect": "ask"},
             ],
         }

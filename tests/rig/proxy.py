@@ -92,7 +92,7 @@ class FaultProxy:
         self._links: set[_Link] = set()
         self._errors: list[Exception] = []
         self._rules: dict[str, list[Rule]] = {}
-        self._bad_gateway = self._black_hole = self._buffering = False
+        self._bad_gateway = self._black_hole = self._buffering = self._buffering_headers = False
         self._listener: asyncio.Server | None = None
         # Bound but not listening: it keeps the port ours while connections are refused.
         self._reservation = _bind(0)
@@ -160,9 +160,9 @@ class FaultProxy:
 
         self._call(silence)
 
-    def buffer(self) -> None:
-        """Hold back the frames of event streams, and deliver them at `restore()`. REST still works."""
-        self._buffering = True
+    def buffer(self, headers: bool = False) -> None:
+        """Hold back the frames of event streams, or their headers too, until `restore()`. REST works."""
+        self._buffering, self._buffering_headers = True, headers
 
     def delay(
         self, seconds: float, when: Callable[[Request], object] = bool, times: int | None = None
@@ -291,7 +291,9 @@ class FaultProxy:
             link.send(reply.encode())
         elif reply.get("content-type").startswith("text/event-stream"):
             link.streaming = True
-            link.send(reply.chunked().encode())
+            link.held.append(reply.chunked().encode())
+            if not (self._buffering and self._buffering_headers):
+                link.flush()
             await _race(self._relay_frames(link, reply, server), client.read(1))
             return False
         else:

@@ -16,16 +16,18 @@
 | `fail_then(then)`              | fails the turn; the next message without a script runs `then`         |
 | `stall(once=False, gate=None)` | sends nothing, on every call or the first, until `gate` is released   |
 | `overflow(then=None)`          | reports a context overflow once; after compaction runs `then`         |
-| `shell(command)`               | runs a command that needs no approval, then answers                   |
+| `shell(*commands)`             | runs commands, then answers; only `ASK_PATTERN` needs approval        |
 | `approval(*paths)`             | asks to create each file, all at once, then answers                   |
 | `question()`                   | asks `QUESTION` with `OPTIONS`, then answers                          |
 | `subagent(child)`              | gives the prompt `child` to a subagent, then answers                  |
 | `todos(*items)`                | writes a todo list (opencode 1.x only), then answers                  |
 | `write(path, content)`         | writes a file, then answers                                           |
 
+opencode 2.x waits about 2 s before a retry, however short `retry_after` is.
 `answer(prompt)` is the final text of any of them. `then` and `child` are prompts too, so scripts nest.
 A later user message with no script of its own continues a `fail_then` or `overflow` that has not
 answered yet; anywhere else it gets its own one-line answer.
+That answer depends on the exact message, so use `text()` with attachments or with OpenClaw, which add to it.
 """
 
 import hashlib
