@@ -480,7 +480,9 @@ def test_each_event_is_one_http_chunk(wire):
         wire.server.wait_for_stream()
         wire.server.stray_idle(wire.sid)
         wire.server.drop_connections(cleanly=True)
-        chunks = reader.read().split(b"\r\n\r\n", 1)[1].split(b"\r\n")[1::2]
+        head, body = reader.read().split(b"\r\n\r\n", 1)
+    assert b"Connection: close" in head
+    chunks = body.split(b"\r\n")[1::2]
     kinds = [json.loads(chunk.removeprefix(b"data: "))["type"] for chunk in chunks[:-1]]
     assert (kinds, chunks[-1]) == (["server.connected", "session.status", "session.idle"], b"")
 

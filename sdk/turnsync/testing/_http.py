@@ -121,7 +121,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         if response.stream:
             self.send_header("Transfer-Encoding", "chunked")
-            self.close_connection = True
+            # Or a client would reuse the socket after a clean end, just as it closes.
+            self.send_header("Connection", "close")
         elif response.status != 204:
             self.send_header("Content-Length", str(len(response.body)))
         self.end_headers()
