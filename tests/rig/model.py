@@ -105,9 +105,16 @@ def _text(message: Message) -> str:
     return content if isinstance(content, str) else "\n".join(part.get("text", "") for part in content)
 
 
+def _is_instruction(message: Message) -> bool:
+    """A system prompt, or the context that OpenClaw sends as a user message after the real one."""
+    return message["role"] in ("system", "developer") or (
+        message["role"] == "user" and _text(message).startswith("<<<BEGIN_OPENCLAW_INTERNAL_CONTEXT>>>")
+    )
+
+
 def _current_script(messages: list[Message]) -> tuple[Script, list[Message]]:
     """The script to run, and the messages that came after it."""
-    newest = max(index for index, message in enumerate(messages) if message["role"] == "user")
+    newest = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=0)
     script = scripts.parse(_text(messages[newest]))
     if script["kind"] == "plain":
         for index in reversed(range(newest)):
@@ -179,7 +186,7 @@ class _Handler(BaseHTTPRequestHandler):
         self._tools = {
             each["function"]["name"]: each["function"]["parameters"] for each in body.get("tools", ())
         }
-        messages = [each for each in body["messages"] if each["role"] not in ("system", "developer")]
+        messages = [each for each in body["messages"] if not _is_instruction(each)]
         self._call = Call(body["model"], messages, tuple(self._tools))
         summarising = _asks_for_summary(messages)
         if self._tools and not summarising:
