@@ -19,7 +19,8 @@ from tests.rig.proxy import FaultProxy
 pytestmark = pytest.mark.live
 
 SESSIONS = {"opencode1": "/session", "opencode2": "/api/session"}
-EVENTS = {"opencode1": "/global/event", "opencode2": "/api/event"}
+# Not /global/event: it greets before it subscribes, and can miss what is written straight after.
+EVENTS = {"opencode1": "/event", "opencode2": "/api/event"}
 
 
 def start(server, prompt, directory=None):
@@ -332,7 +333,7 @@ def test_the_proxy_carries_a_flood_of_deltas(opencode1):
         with greeted_stream(opencode1, http) as lines:
             session = start(opencode1, prompt := scripts.words(5000))
             seen = read_until(lines, scripts.answer(prompt)).splitlines()
-    frames = [json.loads(line.removeprefix("data:"))["payload"] for line in seen if session in line]
+    frames = [json.loads(line.removeprefix("data:")) for line in seen if session in line]
     deltas = [frame["properties"]["delta"] for frame in frames if frame["type"] == "message.part.delta"]
     assert "".join(deltas) == scripts.answer(prompt)
 
