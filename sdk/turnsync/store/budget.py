@@ -1,0 +1,41 @@
+"""Bounds the transcripts that are held for idle sessions."""
+
+from turnsync.store.fetches import FetchKind
+from turnsync.store.mirror import Mirror, Record
+
+# Each loaded transcript costs a request on every reconnect, however small it is.
+_MOST_TRANSCRIPTS = 256
+
+
+def review(mirror: Mirror, record: Record) -> None:
+    """Call when a session may have come to rest, or its transcript has changed while at rest."""
+    release(mirror, record)
+    if record.log is None or _is_needed(mirror, record):
+        return
+    if not record.used:
+        record.log = None
+        return
+    mirror.cached[record.id] = size = sum(entry.size() for entry in record.log.entries)
+    mirror.cached_size += size
+    # The newest one stays, however large, since someone is about to read it.
+    while len(mirror.cached) > 1 and (
+        mirror.cached_size > mirror.budget or len(mirror.cached) > _MOST_TRANSCRIPTS
+    ):
+        oldest = mirror.records[next(iter(mirror.cached))]
+        release(mirror, oldest)
+        if not _is_needed(mirror, oldest):
+            oldest.log, oldest.loaded, oldest.used = None, False, False
+
+
+def touch(mirror: Mirror, record: Record) -> None:
+    if record.id in mirror.cached:
+        mirror.cached[record.id] = mirror.cached.pop(record.id)
+
+
+def release(mirror: Mirror, record: Record) -> None:
+    mirror.cached_size -= mirror.cached.pop(record.id, 0)
+
+
+def _is_needed(mirror: Mirror, record: Record) -> bool:
+    fetching = mirror.fetches.has(FetchKind.TRANSCRIPT, record.id)
+    return bool(record.runs or record.requests or record.watched or (fetching and record.used))

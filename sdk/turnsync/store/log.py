@@ -1,0 +1,147 @@
+"""One session's messages, in the server's order."""
+
+from collections.abc import Collection, Iterable
+
+from turnsync.models import CompactionPart, Message, Part, Role, TextPart
+from turnsync.store.entry import Entry, OpenText
+from turnsync.store.facts import MessageUpdated, TranscriptSnapshot
+from turnsync.store.tombstones import Tombstones
+
+_REMEMBERED_REMOVALS = 1000
+
+
+class Log:
+    __slots__ = ("by_id", "entries", "removed", "repair_from", "revision", "stale", "streaming", "whole")
+
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.by_id: dict[str, Entry] = {}
+        self.streaming: dict[str, OpenText] = {}
+        self.removed = Tombstones(_REMEMBERED_REMOVALS)
+        self.whole = False
+        # The tick at which frames were last known to be missing, or 0.
+        self.stale = 0
+        self.repair_from: str | None = None
+        # Rises whenever text may have changed anywhere but at its end.
+        self.revision = 0
+
+    @property
+    def last(self) -> Entry | None:
+        return self.entries[-1] if self.entries else None
+
+    def position(self, entry: Entry) -> int:
+        """Searches from the end, where nearly all the work happens."""
+        return next(at for at in range(len(self.entries) - 1, -1, -1) if self.entries[at] is entry)
+
+    def mark_stale(self, tick: int, *, holes: bool = False) -> None:
+        if not self.stale:
+            self.repair_from = self.last.id if self.last else None
+        self.stale = tick
+        if holes:
+            for text in self.streaming.values():
+                text.incomplete, text.entry.view = True, None
+
+    def add(self, message: Message, tick: int) -> Entry:
+        entry = self.by_id[message.id] = Entry(message, tick)
+        self.entries.append(entry)
+        return entry
+
+    def put(self, entry: Entry, part: Part, tick: int, *, streamed: bool) -> None:
+        if f"{entry.id} {part.id}" in self.removed:
+            return
+        self.revision += entry.put(part, tick, streamed=streamed)
+        if entry.info.role is Role.USER and not isinstance(part, CompactionPart):
+            entry.typed |= not (isinstance(part, TextPart) and part.synthetic)
+        kept = entry.parts[part.id]
+        if isinstance(kept, OpenText):
+            self.streaming[part.id] = kept
+        else:
+            self.streaming.pop(part.id, None)
+
+    def drop_part(self, entry: Entry, part_id: str) -> None:
+        if entry.parts.pop(part_id, None):
+            self.streaming.pop(part_id, None)
+            entry.view = None
+            self.revision += 1
+
+    def remove(self, entry: Entry, *, and_later: bool) -> list[Entry]:
+        at = self.position(entry)
+        span = slice(at, None if and_later else at + 1)
+        gone = self.entries[span]
+        del self.entries[span]
+        self._forget(gone)
+        for each in gone:
+            self.removed.add(each.id)
+        return gone
+
+    def _forget(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            del self.by_id[entry.id]
+            for text in entry.open_texts():
+                self.streaming.pop(text.id, None)
+        self.revision += 1
+
+    def merge(self, snapshot: TranscriptSnapshot, asked: int, running: Collection[Entry]) -> list[Entry]:
+        """Adopt a fetched transcript, keeping whatever is newer here. Returns the entries that changed."""
+        fetched = {news.message.id: news for news in snapshot.messages if news.message.id not in self.removed}
+        start = 0 if snapshot.whole else self._covered_from(fetched, asked)
+        local = self.entries[start:]
+        before = {entry.id: entry.frozen() for entry in local}
+        new_roles = {news.message.role for news in fetched.values() if news.message.id not in self.by_id}
+
+        # A message that the snapshot lacks was removed, unless it may be newer than the snapshot.
+        following: dict[str | None, list[Entry]] = {}
+        newest_shared = next((entry for entry in reversed(local) if entry.id in fetched), None)
+        gone: list[Entry] = []
+        anchor, trailing = None, newest_shared is None
+        for entry in local:
+            if entry.id in fetched:
+                anchor, trailing = entry.id, entry is newest_shared
+            elif entry.provisional:
+                stored = entry.info.role in new_roles and (entry.info.done or entry not in running)
+                (gone if stored else following.setdefault(None if trailing else anchor, [])).append(entry)
+            elif trailing and (entry.born > asked or snapshot.may_lag or entry in running):
+                following.setdefault(None, []).append(entry)
+            else:
+                gone.append(entry)
+        self._forget(gone)
+
+        merged = []
+        for news in fetched.values():
+            merged.append(self._adopt(news, asked, snapshot.may_lag))
+            merged += following.get(news.message.id, ())
+        self.entries[start:] = merged + following.get(None, [])
+        self.whole |= snapshot.whole
+        if self.stale < asked:
+            self.stale = 0
+        return gone + [entry for entry in merged if before.get(entry.id) != entry.frozen()]
+
+    def _covered_from(self, fetched: Collection[str], asked: int) -> int:
+        start = len(self.entries)
+        unseen = sum(message_id in self.by_id for message_id in fetched)
+        while start and (
+            unseen or self.entries[start - 1].born > asked or self.entries[start - 1].provisional
+        ):
+            start -= 1
+            unseen -= self.entries[start].id in fetched
+        return start
+
+    def _adopt(self, news: MessageUpdated, asked: int, may_lag: bool) -> Entry:
+        message = news.message
+        entry = self.by_id.get(message.id)
+        if entry is None:
+            entry = self.by_id[message.id] = Entry(message, asked)
+        newer_here = entry.tick > asked
+        if not (newer_here and entry.info.done == message.done) or news.ends:
+            entry.update(news)
+        for part in message.parts:
+            if not newer_here or part.id not in entry.parts or getattr(part, "done", True):
+                self.put(entry, part, asked, streamed=False)
+        order = dict.fromkeys(part.id for part in message.parts if part.id in entry.parts)
+        if message.done and not (newer_here or may_lag or entry.interrupted):
+            for part_id in entry.parts.keys() - order:
+                self.drop_part(entry, part_id)
+        entry.parts = {part_id: entry.parts[part_id] for part_id in order} | entry.parts
+        if message.done and not entry.has_open_parts and entry.ends is None:
+            entry.set_interrupted(False)
+        return entry

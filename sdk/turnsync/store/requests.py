@@ -1,0 +1,71 @@
+"""Permissions and questions as state. One that died with its turn never comes back."""
+
+from collections.abc import Callable
+
+from turnsync.events import RequestAsked, RequestSettled
+from turnsync.models import Request, ToolState
+from turnsync.store.facts import RequestClosed, RequestOpened, RequestsSnapshot
+from turnsync.store.mirror import Mirror, Record
+
+_OVER = (ToolState.COMPLETED, ToolState.FAILED, ToolState.REJECTED, ToolState.INTERRUPTED)
+
+
+def on_opened(mirror: Mirror, record: Record, fact: RequestOpened) -> None:
+    _add(mirror, record, fact.request, mirror.tick)
+    record.tick = mirror.tick
+    if record.requests and not record.live:
+        mirror.check(record)
+
+
+def on_closed(mirror: Mirror, record: Record, fact: RequestClosed) -> None:
+    mirror.dead_requests.add(fact.request_id)
+    if fact.request_id in mirror.requests:
+        if record.live and fact.rejected:
+            record.live.rejected = True
+        settle(mirror, record, lambda request, _: request.id == fact.request_id)
+
+
+def on_snapshot(mirror: Mirror, snapshot: RequestsSnapshot, asked: int) -> None:
+    listed = {request.id for request in snapshot.requests}
+    for record in [each for each in mirror.active.values() if each.requests and each.scope == snapshot.scope]:
+        settle(mirror, record, lambda request, seen: seen < asked and request.id not in listed, dead=False)
+    for request in snapshot.requests:
+        owner = mirror.records.get(request.session_id)
+        if owner and owner.live and owner.idle_tick < asked:
+            _add(mirror, owner, request, asked)
+
+
+def drop_dead(mirror: Mirror, record: Record) -> None:
+    """Settle the requests whose tool calls are over."""
+    settle(mirror, record, lambda request, _: _call_is_over(record, request))
+
+
+def settle(
+    mirror: Mirror, record: Record, chosen: Callable[[Request, int], bool], *, dead: bool = True
+) -> None:
+    gone = [request for request, seen in record.requests if chosen(request, seen)]
+    for request in gone:
+        del mirror.requests[request.id]
+        if dead:
+            mirror.dead_requests.add(request.id)
+        mirror.changes.append(RequestSettled(record.id, request))
+    if gone:
+        record.requests = tuple(held for held in record.requests if held[0].id in mirror.requests)
+        mirror.changed(record)
+
+
+def _add(mirror: Mirror, record: Record, request: Request, tick: int) -> None:
+    if request.id in mirror.requests or request.id in mirror.dead_requests or _call_is_over(record, request):
+        return
+    mirror.requests[request.id], mirror.tree_changed = request, True
+    record.requests += ((request, tick),)
+    if record.live:
+        record.live.eventful = True
+    mirror.changes.append(RequestAsked(record.id, request))
+    mirror.changed(record)
+
+
+def _call_is_over(record: Record, request: Request) -> bool:
+    entry = record.log.by_id.get(request.message_id or "") if record.log else None
+    calls = [tool for tool in entry.tools() if tool.call_id == request.call_id] if entry else []
+    return bool(calls) and all(call.state in _OVER for call in calls)

@@ -1,0 +1,204 @@
+"""A run's life: it begins, it ends, and the end is announced once its outcome and text are in hand."""
+
+from datetime import datetime
+
+from turnsync.events import MessageChanged, StatusChanged, TurnEnded, TurnStarted
+from turnsync.models import EndReason, Outcome, Retry, Role, Status
+from turnsync.store import budget, requests
+from turnsync.store.entry import Entry
+from turnsync.store.facts import Ending
+from turnsync.store.fetches import FetchKind
+from turnsync.store.mirror import Mirror, Record
+from turnsync.store.runs import Run, Ticket, ending_of, result_of, turn_start
+
+START_WINDOW = 5.0
+CLOSING_GRACE = 1.0
+_NOTHING_TO_FETCH = (EndReason.DELETED, EndReason.EVICTED, EndReason.TIMEOUT, EndReason.DISCONNECTED)
+
+
+def set_status(mirror: Mirror, record: Record, status: Status, retry: Retry | None = None) -> None:
+    previous = record.status
+    if (previous, record.retry) == (status, retry):
+        return
+    record.status, record.retry = status, retry
+    mirror.changed(record)
+    if previous is not status:
+        mirror.changes.append(StatusChanged(record.id, status, previous))
+
+
+def raise_flag(mirror: Mirror, record: Record, at: datetime | None = None) -> Run:
+    """Mark the session as having a turn, and begin a run unless one is going on."""
+    run = record.live or begin(mirror, record, _unclaimed_tail(record))
+    if not record.turn_active or (at and not run.reported_start):
+        record.turn_active = True
+        run.reported_start = run.reported_start or at
+        mirror.changed(record)
+    mirror.set_confirmed(record, True)
+    announce(mirror, record)
+    return run
+
+
+def begin(mirror: Mirror, record: Record, entries: list[Entry]) -> Run:
+    run = record.live = Run(mirror.wall(mirror.now), mirror.next_tick(), entries=entries)
+    record.runs += (run,)
+    record.confirmed_at = mirror.now
+    for entry in entries:
+        entry.set_interrupted(False)
+    for ticket in record.tickets:
+        if ticket.run is None or ticket.prompt in entries:
+            ticket.run = run
+    mirror.changed(record)
+    mirror.wake(record, mirror.now + min(mirror.recheck_after, mirror.turn_timeout))
+    return run
+
+
+def _unclaimed_tail(record: Record) -> list[Entry]:
+    """The messages that came just before the news that their turn had started."""
+    entries = record.log.entries if record.log else []
+    if not entries or entries[-1].ends or entries[-1].is_last_step or entries[-1].info.role is Role.SYSTEM:
+        return []
+    tail = entries[turn_start(entries, len(entries) - 1) :]
+    taken = {entry for run in record.runs for entry in run.entries}
+    return [entry for entry in tail if entry not in taken]
+
+
+def await_start(mirror: Mirror, record: Record, ticket: Ticket) -> None:
+    """An accepted prompt counts as working before the server says so."""
+    if record.live:
+        ticket.run = record.live
+        return
+    ticket.run = run = begin(mirror, record, [])
+    if record.log and ticket.prompt:
+        run.entries = record.log.entries[record.log.position(ticket.prompt) :]
+    run.error = ticket.early_error
+    run.start_by = mirror.now + (CLOSING_GRACE if run.error else START_WINDOW)
+    record.tick = mirror.tick
+    raise_flag(mirror, record)
+    mirror.wake(record, run.start_by)
+    if run.last_step:
+        mirror.check(record)
+
+
+def end(mirror: Mirror, record: Record, reason: EndReason, claim: Ending | None = None) -> None:
+    """Stop the session working."""
+    close_run(mirror, record, reason, claim)
+    record.turn_active = False
+    set_status(mirror, record, Status.IDLE)
+    mirror.changed(record)
+    if mirror.traits.has_todos and (record.in_use or record.todos) and reason not in _NOTHING_TO_FETCH:
+        mirror.fetches.want(FetchKind.TODOS, record.id)
+    announce(mirror, record)
+
+
+def close_run(mirror: Mirror, record: Record, reason: EndReason, claim: Ending | None = None) -> None:
+    run, record.live = record.live, None
+    record.idle_tick = mirror.next_tick()
+    record.last_check_at = None
+    # A request outlives our knowledge of its turn, so it may be listed again later.
+    out_of_sight = claim is not None and claim.outcome is Outcome.LOST
+    requests.settle(mirror, record, lambda *_: True, dead=not out_of_sight)
+    if run is None:
+        return
+    run.reason, run.ended_at, run.claim = reason, mirror.now, claim or run.claim
+    if reason in _NOTHING_TO_FETCH:
+        return
+    step = run.last_step
+    if step and not step.info.done:
+        record.hold_until = mirror.now + CLOSING_GRACE
+    run.looks_whole = reason is not EndReason.SNAPSHOT and _looks_whole(record, run)
+    if record.in_use or not (run.looks_whole or run.claim):
+        run.tail_after = mirror.tick
+        mirror.fetches.want(FetchKind.TRANSCRIPT, record.id)
+    mirror.wake(record, mirror.now + CLOSING_GRACE)
+
+
+def _looks_whole(record: Record, run: Run) -> bool:
+    if (record.log and record.log.stale) or any(entry.has_open_parts for entry in run.entries):
+        return False
+    stopped = run.claim is not None and run.claim.outcome is not Outcome.COMPLETED
+    return stopped or not run.entries or not run.has_open_work
+
+
+def abandon(mirror: Mirror, record: Record, reason: EndReason, ending: Ending) -> None:
+    """End everything now, with what is known, since nothing more can be fetched."""
+    for run in record.runs:
+        if run.reason and not (run.claim or run.looks_whole) and run.tail_after:
+            run.claim = ending
+        run.tail_after, run.looked_again = 0, True
+    end(mirror, record, reason, ending)
+
+
+def announce(mirror: Mirror, record: Record) -> None:
+    """Tell of starts and ends in order, each as soon as it can be told truthfully."""
+    while record.runs:
+        run = record.runs[0]
+        if not run.announced:
+            run.announced = True
+            mirror.changes.append(TurnStarted(record.id, run.started_at))
+        if run.reason is None or not _is_ripe(mirror, record, run):
+            return
+        record.runs = record.runs[1:]
+        _finish(mirror, record, run, run.reason)
+
+
+def _is_ripe(mirror: Mirror, record: Record, run: Run) -> bool:
+    waited = mirror.now >= run.ended_at + CLOSING_GRACE
+    if run.tail_after:
+        if run.looks_whole:
+            return waited or mirror.fetches.failures(FetchKind.TRANSCRIPT, record.id) > 0
+        if mirror.now < run.ended_at + mirror.turn_timeout:
+            mirror.wake(record, run.ended_at + mirror.turn_timeout)
+            return False
+        run.claim = run.claim or Ending(
+            Outcome.LOST, "The turn ended, but its messages could not be fetched."
+        )
+        return True
+    step = run.last_step
+    if step is None or step.info.done or run.looked_again:
+        return True
+    if run.claim and not (step.has_open_parts and record.in_use):
+        return True
+    # After an abort or an error, the last message closes a moment after the idle.
+    if waited:
+        run.looked_again, run.tail_after = True, mirror.next_tick()
+        mirror.fetches.want(FetchKind.TRANSCRIPT, record.id)
+    mirror.wake(record, run.ended_at + (mirror.turn_timeout if waited else CLOSING_GRACE))
+    return False
+
+
+def _finish(mirror: Mirror, record: Record, run: Run, reason: EndReason) -> None:
+    ending = ending_of(run.entries, run)
+    if ending.outcome is not Outcome.LOST:
+        seal(mirror, record, run.entries, ending)
+    mirror.changes.append(TurnEnded(record.id, ending.outcome, reason, ending.error))
+    mirror.touched.add(record.id)
+    for ticket in [each for each in record.tickets if each.run is run]:
+        ours_is_yet_to_come = ticket.prompt is not None or ending.outcome is Outcome.COMPLETED
+        if ticket.is_in_anothers_run and ours_is_yet_to_come and reason not in _NOTHING_TO_FETCH:
+            ticket.run = record.runs[0] if record.runs else None
+            if ticket.run is None and ticket.accepted:
+                await_start(mirror, record, ticket)
+        else:
+            entries, start = ticket.span()
+            times = run.started_at, mirror.wall(run.ended_at)
+            ticket.result = result_of(record.id, entries[start:], ending, *times)
+            record.tickets = tuple(each for each in record.tickets if each is not ticket)
+    budget.review(mirror, record)
+
+
+def seal(mirror: Mirror, record: Record, entries: list[Entry], ending: Ending) -> None:
+    """These messages' turn is over, so nothing in them can still be running."""
+    mark_interrupted(mirror, record, entries)
+    if entries:
+        last = entries[-1]
+        last.ends = last.ends or ending
+        times = (record.settled_at, last.info.created_at, last.info.completed_at)
+        record.settled_at = max(filter(None, times), default=None)
+
+
+def mark_interrupted(mirror: Mirror, record: Record, entries: list[Entry]) -> None:
+    for entry in entries:
+        if entry.is_step and not entry.interrupted and (not entry.info.done or entry.has_open_parts):
+            entry.set_interrupted(True)
+            mirror.changes.append(MessageChanged(record.id, entry.id))
+            mirror.touched.add(record.id)
