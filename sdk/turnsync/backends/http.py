@@ -1,0 +1,214 @@
+"""HTTP to one server: credentials, limits, and errors that name their cause and cure."""
+
+import json
+import ssl
+import time
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from email.utils import parsedate_to_datetime
+from typing import Any
+from urllib.parse import quote
+
+import httpx
+
+from turnsync.backends import wire
+from turnsync.backends.address import Credentials
+from turnsync.errors import AuthError, ConnectError, ProtocolError, SessionNotFound, TurnsyncError
+
+_CONNECT_TIMEOUT = 5.0
+_READ_TIMEOUT = 10.0
+_COMMAND_TIMEOUT = 30.0
+_MAX_BODY_BYTES = 16 * wire.MAX_EVENT_BYTES
+_NEVER_LEFT = (httpx.ConnectTimeout, httpx.PoolTimeout)
+
+
+class NoEffect(ConnectError):
+    """The request failed, and certainly changed nothing on the server."""
+
+
+class Refused(TurnsyncError):
+    """The server understood the request and said no."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def segment(identifier: str) -> str:
+    """An id as one path segment."""
+    if not identifier.strip("."):
+        raise SessionNotFound(f"{identifier!r} is not an id. Take one from client.sessions.")
+    return quote(identifier, safe="")
+
+
+def own_client(root: str) -> httpx.AsyncClient:
+    url = httpx.URL(root)
+    local = url.host in ("localhost", "::1") or url.host.startswith("127.")
+    # Loading the certificate store takes longer than a whole local connect.
+    verify = url.scheme == "https" or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    return httpx.AsyncClient(verify=verify, trust_env=not local or url.scheme == "https")
+
+
+class Http:
+    def __init__(self, client: httpx.AsyncClient, root: str, credentials: Credentials) -> None:
+        self.client = client
+        self.root = root
+        self.credentials = credentials
+        self.authorization: str | None = None
+        """The Authorization header, unless the user gave their own."""
+
+    @property
+    def headers(self) -> httpx.Headers:
+        headers = httpx.Headers({"Authorization": self.authorization} if self.authorization else {})
+        headers.update(self.credentials.headers)
+        return headers
+
+    async def get(self, path: str, params: Mapping[str, Any] | None = None) -> Any:
+        return (await self.exchange("GET", path, params=params))[0]
+
+    async def post(self, path: str, body: Any = None, params: Mapping[str, Any] | None = None) -> Any:
+        return (await self.exchange("POST", path, params=params, body=body))[0]
+
+    async def delete(self, path: str, params: Mapping[str, Any] | None = None) -> Any:
+        return (await self.exchange("DELETE", path, params=params))[0]
+
+    async def probe(self, path: str) -> wire.Json:
+        """The JSON object at a path that only some servers have; empty if this one does not."""
+        with suppress(ProtocolError, Refused):
+            return wire.table(await self.get(path))
+        return {}
+
+    async def exchange(
+        self,
+        method: str,
+        path: str,
+        *,
+        params: Mapping[str, Any] | None = None,
+        body: Any = None,
+        changes_state: bool | None = None,
+    ) -> tuple[Any, httpx.Headers]:
+        """The answer's JSON (None if it is empty) and headers."""
+        async with self.open(method, path, params=params, body=body, changes_state=changes_state) as response:
+            content = await _read(response, _MAX_BODY_BYTES)
+        if len(content) > _MAX_BODY_BYTES:
+            raise ProtocolError(f"The answer to {self._name(method, path)} is over {_MAX_BODY_BYTES} bytes.")
+        try:
+            return (json.loads(content) if content else None), response.headers
+        except (ValueError, RecursionError):
+            raise self.wrong_kind(method, path, response, "JSON") from None
+
+    def wrong_kind(self, method: str, path: str, response: httpx.Response, wanted: str) -> ProtocolError:
+        kind = response.headers.get("content-type", "")
+        got = "an HTML page" if "html" in kind else f"something else ({wire.printable(kind) or 'no type'})"
+        return ProtocolError(
+            f"{self._name(method, path)} should answer with {wanted}, but sent {got}. "
+            "Check that the URL is the agent server's own, and that no login page stands in front of it."
+        )
+
+    @asynccontextmanager
+    async def open(
+        self,
+        method: str,
+        path: str,
+        *,
+        params: Mapping[str, Any] | None = None,
+        body: Any = None,
+        headers: Mapping[str, str] | None = None,
+        read_timeout: float | None = None,
+        changes_state: bool | None = None,
+    ) -> AsyncIterator[httpx.Response]:
+        """A successful response whose body is still to be read. Redirects are never followed."""
+        changes_state = method != "GET" if changes_state is None else changes_state
+        read_timeout = read_timeout or (_COMMAND_TIMEOUT if changes_state else _READ_TIMEOUT)
+        sent = self.headers
+        sent.update({"Accept": "application/json", **(headers or {})})
+        try:
+            async with self.client.stream(
+                method,
+                self.root + path,
+                params={key: value for key, value in (params or {}).items() if value is not None} or None,
+                json=body,
+                headers=sent,
+                timeout=httpx.Timeout(read_timeout, connect=_CONNECT_TIMEOUT),
+                follow_redirects=False,
+            ) as response:
+                if not response.is_success:
+                    raise await self._refusal(method, path, response, changes_state)
+                yield response
+        except (httpx.HTTPError, OSError) as error:
+            kind = ConnectError if changes_state and not _never_left(error) else NoEffect
+            cause = (
+                "no answer in time" if isinstance(error, httpx.TimeoutException) else self.quote(str(error))
+            )
+            raise kind(
+                f"Could not reach {self.root} ({cause or type(error).__name__}). "
+                "Check that the server is running, and that the host, port and scheme are right."
+            ) from error
+
+    async def _refusal(
+        self, method: str, path: str, response: httpx.Response, changes_state: bool
+    ) -> Exception:
+        status = response.status_code
+        if status in (401, 403):
+            cure = (
+                "Check the password or token."
+                if "Authorization" in self.headers
+                else "It needs a password or token."
+            )
+            return AuthError(f"{self.root} refused access (HTTP {status}). {cure}")
+        if response.is_redirect:
+            target = self.quote(response.headers.get("location", "").partition("?")[0])
+            return ConnectError(
+                f"{self._name(method, path)} redirects to {target}. Connect to the final URL."
+            )
+        message = f"{self._name(method, path)} answered HTTP {status}"
+        with suppress(*wire.MALFORMED):
+            answer = json.loads(await _read(response, 2**16))
+            said = answer.get("message") or wire.table(answer.get("data")).get("message")
+            message += f": {self.quote(str(said or answer.get('error') or answer['detail']))}"
+        if status >= 500 or status in (408, 429):
+            kind = ConnectError if changes_state and status != 429 else NoEffect
+            return kind(
+                f"{message}. Check the server and any proxy before it.", retry_after=_retry_after(response)
+            )
+        return Refused(message, status)
+
+    def _name(self, method: str, path: str) -> str:
+        return f"{method} {self.root}{path}"
+
+    def quote(self, text: str) -> str:
+        """Someone else's words, fit for an error: one line, without our secrets even if they echo them."""
+        given = self.credentials
+        secrets = [given.password, given.token, *given.headers.values(), self.authorization]
+        for secret in filter(None, secrets):
+            for piece in (secret, secret.rpartition(" ")[2]):
+                text = text.replace(piece, "***") if len(piece) > 3 else text
+        return wire.printable(text)
+
+
+def _never_left(error: Exception) -> bool:
+    # Some transports also report a connection that broke after the request as a ConnectError.
+    cause: BaseException | None = error
+    while cause and not isinstance(cause, ConnectionRefusedError):
+        cause = (
+            cause.exceptions[0] if isinstance(cause, ExceptionGroup) else cause.__cause__ or cause.__context__
+        )
+    return cause is not None or isinstance(error, _NEVER_LEFT)
+
+
+async def _read(response: httpx.Response, limit: int) -> bytearray:
+    content = bytearray()
+    async for chunk in response.aiter_bytes():
+        content += chunk
+        if len(content) > limit:
+            break
+    return content
+
+
+def _retry_after(response: httpx.Response) -> float:
+    value = response.headers.get("retry-after", "")
+    with suppress(ValueError):
+        return max(0.0, wire.number(float(value)) or 0.0)
+    with suppress(ValueError, OverflowError):
+        return max(0.0, parsedate_to_datetime(value).timestamp() - time.time())
+    return 0.0

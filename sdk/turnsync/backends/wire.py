@@ -1,0 +1,79 @@
+"""Reading JSON that may be malformed. What is required raises; what is optional falls back."""
+
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from datetime import UTC, datetime
+from typing import Any, TypeVar
+
+from turnsync.store.text import well_formed
+
+Json = Mapping[str, Any]
+MAX_EVENT_BYTES = 32 * 2**20
+MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
+"""What decoding a value of the wrong shape can raise."""
+
+_Row = TypeVar("_Row")
+_YEAR_9000_MS = 2.2e14
+log = logging.getLogger("turnsync")
+
+
+def name(value: object) -> str:
+    """A required id or name."""
+    if not isinstance(value, str) or not value:
+        raise TypeError(f"expected a name, not {type(value).__name__}")
+    return well_formed(value)
+
+
+def text(value: object) -> str:
+    return well_formed(value) if isinstance(value, str) else ""
+
+
+def texts(value: object) -> tuple[str, ...]:
+    """A list of strings, or a single one."""
+    return tuple(text(each) for each in (value if isinstance(value, list) else [value]) if text(each))
+
+
+def number(value: object) -> float | None:
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    return value if is_number and abs(value) < 2**63 else None  # type: ignore[arg-type, return-value]
+
+
+def count(value: object) -> int:
+    return int(number(value) or 0)
+
+
+def moment(epoch_ms: object) -> datetime | None:
+    value = number(epoch_ms)
+    return datetime.fromtimestamp(value / 1000, UTC) if value and 0 < value < _YEAR_9000_MS else None
+
+
+def table(value: object) -> Json:
+    return value if isinstance(value, dict) else {}
+
+
+def items(value: object) -> list[Any]:
+    """A required list."""
+    if not isinstance(value, list):
+        raise TypeError(f"expected a list, not {type(value).__name__}")
+    return value
+
+
+def rows(values: Iterable[Any], decode: Callable[[Any], _Row | None]) -> list[_Row]:
+    """Decode each row. One that is malformed is logged and left out, so it cannot block the others."""
+    decoded = []
+    for value in values:
+        try:
+            if (row := decode(value)) is not None:
+                decoded.append(row)
+        except MALFORMED as error:
+            log.warning("Skipped a malformed row in the server's answer (%s).", complaint(error))
+    return decoded
+
+
+def complaint(error: BaseException) -> str:
+    return printable(f"{type(error).__name__}: {error}")
+
+
+def printable(value: str, limit: int = 300) -> str:
+    """One short line that is safe in a log or an error."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in value[:limit])
