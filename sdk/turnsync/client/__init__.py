@@ -1,0 +1,1 @@
+"""The one asyncio driver, and the async and blocking clients on top of it."""
