@@ -1,0 +1,60 @@
+"""What the contract suite needs from a server. Each module in `servers/` exports its own as `HARNESSES`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass
+class Case:
+    """A prompt, and what the agent will do with it."""
+
+    prompt: str
+    answer: str = ""
+    head: str = ""
+    """For `gated`: the text that is streamed before the gate."""
+    wait_reached: Callable[[], None] | None = None
+    release: Callable[[], None] | None = None
+    has_run: Callable[[], bool] | None = None
+    """For `approval`: whether the command ran."""
+
+
+class Harness:
+    """One is entered for the whole test session. A case that a server cannot stage is listed in `lacks`."""
+
+    name: str
+    live = False
+    lacks: frozenset[str] = frozenset()
+    """Any of: tool, empty, failed, aborted, approval, late_join, kill9, retry, delete."""
+    after_kill9 = frozenset({"interrupted"})
+    """The outcomes that a turn may have when the server dies under it."""
+    empty_outcome = "completed"
+
+    url: str
+    """Where clients connect: through a proxy, so that `outage` can cut them off."""
+    options: dict
+    """The other arguments of `connect`. Without `backend`, so that detection is tested too."""
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        raise NotImplementedError
+
+    def reset(self):
+        """After each test: end all faults and open all gates."""
+        raise NotImplementedError
+
+    def case(self, kind) -> Case:
+        """A new prompt of this kind: text, tool, empty, failed, fails_once, gated or approval."""
+        raise NotImplementedError
+
+    def outage(self):
+        """A context manager during which clients cannot reach the server, which goes on working."""
+        raise NotImplementedError
+
+    def wait_idle(self, session_id):
+        """Block until the server has finished the session's turn, without asking through a client."""
+        raise NotImplementedError
+
+    def kill9_and_restart(self):
+        raise NotImplementedError
