@@ -1,0 +1,1 @@
+"""Showing the mirror to people. Everything here reads only the public API."""
