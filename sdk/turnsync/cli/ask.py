@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from math import inf
 from queue import Empty, SimpleQueue
 
 from attrs import asdict, frozen
@@ -76,6 +77,8 @@ class Conversation:
         # A title saves the server a model call.
         title = " ".join(asking.prompt[:200].split())[:60] or None
         self._session_id = asking.session_id or client.create_session(title=title).id
+        if not asking.quiet:
+            client.messages(self._session_id)  # From now on the transcript is live, and shows tool calls.
         with client.subscribe(self._on_event), self._catching_signals():
             turn = self._send()
             threading.Thread(target=self._read, args=(turn,), name="turnsync-answer", daemon=True).start()
@@ -83,15 +86,16 @@ class Conversation:
                 end = self._follow()
             except Exception:
                 # Nobody would be left to read the answer, or to answer a request.
+                self._requests.withdraw()
                 with suppress(TurnsyncError):
                     turn.abort()
                 raise
-            self._requests.withdraw()
-            if isinstance(end, TurnResult):
-                self._report(end)
-                return Exit.OK if end.outcome is Outcome.COMPLETED else Exit.NOT_COMPLETED
-            self._abort(turn, end)
-            return end.status
+        self._requests.withdraw()
+        if isinstance(end, TurnResult):
+            self._report(end)
+            return Exit.OK if end.outcome is Outcome.COMPLETED else Exit.NOT_COMPLETED
+        self._abort(turn, end)
+        return end.status
 
     def _send(self) -> Turn:
         asking, client = self._asking, self._client
@@ -146,15 +150,16 @@ class Conversation:
 
     def _follow(self) -> TurnResult | _Stop:
         timeout = self._asking.timeout
-        deadline = time.monotonic() + (timeout or threading.TIMEOUT_MAX / 2)
+        deadline = time.monotonic() + (timeout or inf)
         while (left := deadline - time.monotonic()) > 0:
             try:
+                # Not for long, since a signal that another thread received does not end this wait.
                 item = self._inbox.get(timeout=min(left, 1.0))
             except Empty:
                 continue
+            if isinstance(item, TurnResult):
+                self._requests.forget_dead()
             if isinstance(item, TurnResult | _Stop):
-                if isinstance(item, TurnResult):
-                    self._requests.advance()
                 return item
             if isinstance(item, Exception):
                 raise item
@@ -164,9 +169,9 @@ class Conversation:
                 self._requests.on_typed(item)
             else:
                 self._held.append(item)
+            self._requests.forget_dead()
             self._show_held()
-            self._requests.advance()
-            self._show_held()
+            self._requests.take_next()
         return _Stop(Exit.TIMED_OUT)
 
     def _show_held(self) -> None:

@@ -119,7 +119,7 @@ def watch(url: str, backend: str | None, directory: str | None, as_json: bool) -
 )
 @click.option(
     "--timeout",
-    type=click.FloatRange(0, min_open=True),
+    type=float,
     metavar="SECONDS",
     help="Abort the turn after this long.",
 )
@@ -141,6 +141,8 @@ def ask(
     """
     if in_latest and session_id is not None:
         raise click.UsageError("Give --session or --continue, not both.")
+    if not (options["timeout"] is None or options["timeout"] > 0):
+        raise click.UsageError("--timeout must be above 0.")
     if session_id == "":
         raise click.UsageError("The id after --session is empty.")
     if prompt == "-" or (prompt is None and not sys.stdin.isatty()):

@@ -41,7 +41,7 @@ def permission(client: Client, request: Request, call: Mapping[str, Any], screen
             shown.add(text)
             screen.print(f"  {one_line(name)}:", style="dim")
             lines += 1 + _quote(screen, text)
-    always = f", [a]lways {one_line(', '.join(request.always))}" if request.always else ""
+    always = f", [a]lways {one_line(', '.join(dict.fromkeys(request.always)))}" if request.always else ""
     if lines + 3 > screen.height:
         screen.print(f"The request is {lines} lines long. Scroll up to read it all.", style="bold yellow")
     while True:

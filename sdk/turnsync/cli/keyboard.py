@@ -28,6 +28,9 @@ class Keyboard:
     def expect_line(self) -> None:
         self.discard()
         self.prompt += 1
+        self.listen()
+
+    def listen(self) -> None:
         if self._reading.acquire(blocking=False):
             threading.Thread(target=self._read, name="turnsync-keyboard", daemon=True).start()
 

@@ -42,10 +42,12 @@ class Requests:
     def add(self, request: Request) -> None:
         self._pending.append(request)
 
-    def advance(self) -> None:
+    def forget_dead(self) -> None:
         if self._open and not self._is_live(self._open[0]):
             self.withdraw()
             self._narration.warn("That request is gone: it was answered elsewhere, or its turn ended.")
+
+    def take_next(self) -> None:
         while self._pending and not self._open:
             if self._is_live(request := self._pending.popleft()):
                 self._take(request)
@@ -57,7 +59,9 @@ class Requests:
             self._narration.screen.print()
 
     def on_typed(self, typed: Typed) -> None:
-        if self._open and typed.prompt == self._keyboard.prompt:
+        if self._open and typed.prompt != self._keyboard.prompt:
+            self._keyboard.listen()
+        elif self._open:
             if typed.text is None:
                 self._narration.screen.print()
             self._continue(*self._open, typed.text or "")
