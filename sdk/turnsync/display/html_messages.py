@@ -112,7 +112,8 @@ def _part(part: Part) -> str:
 
 
 def _tool(part: ToolPart) -> str:
-    subject = part.title or next((value for value in part.input.values() if isinstance(value, str)), "")
+    candidates = (part.title, *part.input.values())
+    subject = next((each for each in candidates if isinstance(each, str) and each not in ("", part.name)), "")
     marks = _badges({part.state: True, "truncated": part.truncated})
     body = (
         markup.fields(part.input, _ASIDE)

@@ -15,7 +15,7 @@ REQUESTS = 10
 _TODOS = 30
 _DEEPEST_INDENT = 6
 REQUEST_TEXT = 20_000
-_TODO_MARKS = {"completed": "☑", "in_progress": "▸", "cancelled": "☒"}
+_TODO_MARKS = {"completed": "☑", "in_progress": "◐", "cancelled": "☒"}
 _NOTICES = {
     ConnectionState.POLLING: "The event stream is not getting through, so changes arrive late.",
     ConnectionState.RECONNECTING: "The server is out of reach. These are the last known states.",
@@ -73,10 +73,12 @@ def _most_urgent(sessions: Iterable[Session], limit: int) -> list[tuple[int, Ses
 
 
 def _row(depth: int, each: Session, last: Column) -> str:
-    name = (muted("↳ ") if depth else "") + line(each.title or each.id)
+    name = line(each.title or each.id)
     if holdup := waiting_for(each):
         name += f"<br>{muted(line(holdup))}"
-    indent = 8 + 14 * min(depth, _DEEPEST_INDENT)
+    if depth:
+        name = f'<div class="ts-name">{muted("↳ ")}<div>{name}</div></div>'
+    indent = 8 + 16 * min(max(0, depth - 1), _DEEPEST_INDENT)
     numbers = elapsed(each), f"{each.tokens.total:,}" if each.tokens.total else "", markup.money(each.cost)
     return (
         f"<tr><td>{badge(each.state)}</td>"

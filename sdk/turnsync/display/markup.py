@@ -25,6 +25,7 @@ border-radius:50%;background:var(--ts)}
 .turnsync .ts-text{white-space:pre-wrap;margin:3px 0}
 .turnsync .ts-code{font:12px/1.45 ui-monospace,Menlo,Consolas,monospace;white-space:pre-wrap;margin:4px 0;
 padding:5px 8px;border-radius:4px;background:#8882}
+.turnsync .ts-name>span{flex:none}
 .turnsync .ts-box{margin:6px 0;padding:3px 10px;border-left:3px solid var(--ts);border-radius:0 4px 4px 0;
 background:color-mix(in srgb,var(--ts) 9%,transparent)}
 .turnsync .ts-assistant{border-color:#8885;background:none}
@@ -33,13 +34,16 @@ background:color-mix(in srgb,var(--ts) 9%,transparent)}
 div.turnsync table{width:100%;margin:4px 0;border-collapse:collapse;table-layout:auto;font-size:13px;
 color:inherit}
 div.turnsync table tbody tr:nth-child(n){background:none}
-div.turnsync table :is(th,td){padding:4px 8px;border:0;border-bottom:1px solid #8883;text-align:left;
-vertical-align:middle;line-height:1.5}
+div.turnsync table :is(th,td){padding:4px 8px;border:0;border-bottom:1px solid #8883;
+text-align:left!important;vertical-align:middle;line-height:1.5}
 div.turnsync table thead{border:0}
 div.turnsync table th{font-size:12px;font-weight:600;white-space:nowrap}
-div.turnsync table .ts-number{width:1%;text-align:right;white-space:nowrap;font-variant-numeric:tabular-nums}
+div.turnsync table .ts-number{width:1%;text-align:right!important;white-space:nowrap;
+font-variant-numeric:tabular-nums}
 div.turnsync table .ts-state{width:84px}
-div.turnsync table .ts-timeline{width:30%;min-width:130px}
+div.turnsync table .ts-timeline{width:25%;min-width:130px}
+.turnsync .ts-name{display:flex;gap:5px}
+.turnsync .ts-legend .ts-head{justify-content:flex-end;padding-right:8px}
 .turnsync .ts-axis{display:flex;justify-content:space-between;gap:8px;font-weight:400}
 .turnsync .ts-track{position:relative;height:12px;border-radius:2px;background:#8882;overflow:hidden}
 .turnsync .ts-span{position:absolute;top:0;bottom:0;min-width:2px;background:var(--ts)}

@@ -41,7 +41,7 @@ class RequestForm:
             self._add_button("Approve", lambda: self._send(lambda: client.approve(request)), "primary")
             if request.always:
                 self._add_button("Always", lambda: self._send(lambda: client.approve(request, always=True)))
-                scope = f"Always also allows {', '.join(request.always)} from now on."
+                scope = f"“Always” also allows, from now on: {', '.join(request.always)}"
                 rows.append(_html(markup.text(scope, html_sessions.REQUEST_TEXT, "muted")))
         else:
             rows = [_html(markup.head(name, markup.muted("asks")))]

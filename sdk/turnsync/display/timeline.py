@@ -14,7 +14,7 @@ from turnsync.models import Session, State
 _DRAWN = (State.WORKING, State.WAITING, State.RETRYING)
 _SPANS_PER_SESSION = 200
 _SHORTEST_AXIS = timedelta(seconds=1)
-LEGEND = markup.head(markup.muted("Timeline"), *map(markup.badge, _DRAWN))
+LEGEND = f'<div class="ts-legend">{markup.head(*map(markup.badge, _DRAWN))}</div>'
 
 
 @define

@@ -98,7 +98,7 @@ class Monitor:
         self._outdated.set()
 
     def _keep_drawing(self) -> None:
-        with self._subscription:
+        try:
             while not self._stopping.is_set():
                 with self._timeline_lock:
                     moving = self._timeline.moving
@@ -106,7 +106,11 @@ class Monitor:
                 self._outdated.clear()
                 self._draw()
                 self._stopping.wait(_PAUSE)
-        self._draw()
+        finally:
+            # After an error too, since a frozen picture must not go on saying that it is live.
+            self._stop()
+            self._subscription.close()
+            self._draw()
 
     def _draw(self) -> None:
         client = self._client
@@ -114,18 +118,18 @@ class Monitor:
         if link.state in _ENDED:
             self._stop()
         stopped = self._stopping.is_set()
-        with self._timeline_lock:
-            table = html_sessions.table(sessions, self._rows, self._timeline.column(datetime.now(UTC)))
-            legend = LEGEND if self._timeline.spans else ""
-        if stopped or link.state is ConnectionState.RECONNECTING:
-            table = f'<div class="ts-stale">{table}</div>'
         if stopped and link.state not in _ENDED:
             status = markup.head(markup.badge("stopped"), markup.muted("This monitor no longer updates."))
         else:
             status = html_sessions.connection(client.backend, client.url, link, sessions)
-        unlisted = self._show_requests(() if stopped else sessions)
-        self._table.value = markup.root(markup.left_out(unlisted, "more request") + table + legend)
         self._status.value = markup.root(status)
+        unlisted = self._show_requests(() if stopped else sessions)
+        with self._timeline_lock:
+            table = html_sessions.table(sessions, self._rows, self._timeline.column(datetime.now(UTC)))
+            table += LEGEND if self._timeline.spans else ""
+        if stopped or link.state is ConnectionState.RECONNECTING:
+            table = f'<div class="ts-stale">{table}</div>'
+        self._table.value = markup.root(markup.left_out(unlisted, "more request") + table)
 
     def _show_requests(self, sessions: Collection[Session]) -> int:
         """A form lasts as long as its request, so typed answers stay. Returns how many did not fit."""
