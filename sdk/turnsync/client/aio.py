@@ -7,7 +7,6 @@ import os
 from collections.abc import AsyncIterator, Callable, Generator
 from typing import Any, Self, Unpack
 
-from turnsync.backends.base import Reply
 from turnsync.client import notebook, replies
 from turnsync.client.commands import Commands
 from turnsync.client.options import (
@@ -21,7 +20,7 @@ from turnsync.client.options import (
     tidy_directory,
 )
 from turnsync.client.views import BaseClient, BaseTurn, Subscription
-from turnsync.client.waiting import Wait, first, suspending
+from turnsync.client.waiting import Wait, check_timeout, first, suspending
 from turnsync.events import Event
 from turnsync.models import FileDiff, Request, Session, Transcript, TurnResult
 
@@ -50,7 +49,7 @@ class AsyncTurn(BaseTurn):
         return await first(self._state.wait(timeout))
 
     async def abort(self) -> None:
-        await self._client._commands.conversations.abort_turn(self._state)
+        await self._client._commands.conversations.stopper.abort_turn(self._state)
 
 
 class AsyncClient(BaseClient):
@@ -87,9 +86,9 @@ class AsyncClient(BaseClient):
     async def ask(
         self, text: str, *, timeout: float | None = None, **options: Unpack[SendOptions]
     ) -> TurnResult:
-        return await AsyncTurn(self, await self._commands.start(*compose(text, options), options)).wait(
-            timeout
-        )
+        check_timeout(timeout)
+        turn = AsyncTurn(self, await self._commands.start(*compose(text, options), options))
+        return await turn.wait(timeout)
 
     async def follow(self, session_id: str, *, on_request: RequestHandler | None = None) -> AsyncTurn | None:
         state = await self._commands.follow(session_id, on_request)
@@ -105,7 +104,7 @@ class AsyncClient(BaseClient):
         return await self._commands.conversations.replies.send(request, replies.approval(request, always))
 
     async def reject(self, request: Request, message: str | None = None) -> bool:
-        return await self._commands.conversations.replies.send(request, Reply(False, message=message))
+        return await self._commands.conversations.replies.send(request, replies.rejection(request, message))
 
     async def answer(self, request: Request, answers: Answers) -> bool:
         return await self._commands.conversations.replies.send(request, replies.answer(request, answers))
@@ -139,7 +138,7 @@ class Connecting:
         commands = await Commands.connect(self._config, loop)
         self._client = AsyncClient(commands)
         notebook.close_on_rerun(
-            self._client, lambda: asyncio.run_coroutine_threadsafe(commands.close(), loop)
+            self._client, lambda: loop.is_closed() or asyncio.run_coroutine_threadsafe(commands.close(), loop)
         )
         return self._client
 

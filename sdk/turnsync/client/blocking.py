@@ -7,7 +7,6 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Self, Unpack
 
-from turnsync.backends.base import Reply
 from turnsync.client import notebook, replies
 from turnsync.client.commands import Commands
 from turnsync.client.options import (
@@ -21,7 +20,7 @@ from turnsync.client.options import (
 )
 from turnsync.client.thread import LoopThread
 from turnsync.client.views import BaseClient, BaseTurn, Subscription
-from turnsync.client.waiting import Wait, blocking
+from turnsync.client.waiting import Wait, blocking, check_timeout
 from turnsync.events import Event
 from turnsync.models import FileDiff, Request, Session, Transcript, TurnResult
 
@@ -61,7 +60,7 @@ class Turn(BaseTurn):
     def abort(self) -> None:
         """Stop this turn, or withdraw its prompt if that is still held. Other held prompts go on."""
         if not self._state.done:
-            self._client._run(self._client._commands.conversations.abort_turn(self._state))
+            self._client._run(self._client._commands.conversations.stopper.abort_turn(self._state))
 
 
 class Client(BaseClient):
@@ -108,6 +107,7 @@ class Client(BaseClient):
 
     def ask(self, text: str, *, timeout: float | None = None, **options: Unpack[SendOptions]) -> TurnResult:
         """Create a session, send the prompt and wait for the result."""
+        check_timeout(timeout)
         return Turn(self, self._run(self._commands.start(*compose(text, options), options))).wait(timeout)
 
     def follow(self, session_id: str, *, on_request: RequestHandler | None = None) -> Turn | None:
@@ -131,7 +131,9 @@ class Client(BaseClient):
 
     def reject(self, request: Request, message: str | None = None) -> bool:
         """Refuse a permission or dismiss a question. With a message, the agent may go on another way."""
-        return self._run(self._commands.conversations.replies.send(request, Reply(False, message=message)))
+        return self._run(
+            self._commands.conversations.replies.send(request, replies.rejection(request, message))
+        )
 
     def answer(self, request: Request, answers: Answers) -> bool:
         """Answer a request's questions: for each, a text, or a list of texts where several may be chosen."""

@@ -6,15 +6,23 @@ import time
 from contextlib import AsyncExitStack, suppress
 from typing import Self
 
-from attrs import evolve
-
 from turnsync.backends import detect
 from turnsync.backends.base import Prompt
 from turnsync.backends.http import own_client
 from turnsync.client.conversations import Conversations
+from turnsync.client.delivery import check_status
 from turnsync.client.driver import Driver
 from turnsync.client.link import Link
-from turnsync.client.options import Config, RequestHandler, SendOptions, WhenBusy, new_prompt_id
+from turnsync.client.options import (
+    Config,
+    RequestHandler,
+    SendOptions,
+    WhenBusy,
+    check_handler,
+    check_session_id,
+    check_text,
+    new_prompt_id,
+)
 from turnsync.client.subscriptions import UserCode
 from turnsync.client.turn_state import TurnState
 from turnsync.errors import ConnectError, SessionBusy, SessionNotFound, TurnsyncError
@@ -62,14 +70,14 @@ class Commands:
         """The session's record, with its status confirmed if the server can be asked."""
         driver, mirror = self.driver, self.driver.store.mirror
         driver.ensure_open()
-        if not isinstance(session_id, str):
-            raise TypeError(f"Pass a session's id, not a {type(session_id).__name__}.")
+        check_session_id(session_id)
         if session_id not in mirror.records and session_id not in mirror.deleted:
             await driver.refresh(FetchKind.SESSION, session_id)
         record = mirror.records.get(session_id)
-        if record and not record.confirmed and record.scope is not None:
+        # Where the stream carries no status, ours may be as old as the last poll.
+        if record and not (record.confirmed and mirror.traits.streams_status):
             with suppress(ConnectError):
-                await driver.refresh(FetchKind.STATUS, record.scope)
+                await check_status(driver, session_id)
         if record is None or session_id not in mirror.records:
             where = f" in {mirror.directory!r}" if mirror.directory else ""
             raise SessionNotFound(f"The server has no session {session_id!r}{where}. See client.sessions.")
@@ -82,6 +90,7 @@ class Commands:
     async def create_session(self, title: str | None, directory: str | None) -> Session:
         driver, only = self.driver, self.driver.store.mirror.directory
         driver.ensure_open()
+        check_text(title=title)
         if only and directory not in (None, only):
             raise ValueError(
                 f"This client mirrors only {only!r}, so it cannot use a session in {directory!r}."
@@ -98,44 +107,45 @@ class Commands:
         # Deleting alone does not stop a turn on every server.
         for each in [session_id, *(key for key in mirror.active if session_id in mirror.lineage(key)[1:])]:
             if self.conversations.is_busy(each):
-                await self.conversations.abort_session(each)
+                await self.conversations.stopper.abort_session(each)
         family = [key for key in mirror.records if session_id in mirror.lineage(key)]
         with suppress(SessionNotFound):
             await driver.call(driver.backend.delete_session(session))
         driver.feed([SessionDeleted(each) for each in family])
 
     async def evict(self, session_id: str) -> None:
+        check_session_id(session_id)
         with self.driver.editing() as store:
             store.evict(session_id, time.monotonic())
 
     async def abort(self, session_id: str) -> None:
         await self._use(session_id)
-        await self.conversations.abort_session(session_id)
+        await self.conversations.stopper.abort_session(session_id)
 
-    def check_prompt(self, prompt: Prompt, when_busy: WhenBusy) -> None:
+    def _check_prompt(self, prompt: Prompt) -> None:
         backend = self.driver.backend
-        asked = {"model": prompt.model, "agent": prompt.agent, "attachments": prompt.attachments}
-        for option, value in (asked | {"steer": when_busy is WhenBusy.STEER}).items():
-            if value and option not in backend.prompt_options:
+        for option in ("model", "agent", "attachments", "steer"):
+            if getattr(prompt, option) and option not in backend.prompt_options:
                 raise backend.unsupported(f"send a prompt with {option!r}")
         backend.check(prompt)
 
     async def send(
         self, session_id: str, prompt: Prompt, when_busy: WhenBusy, options: SendOptions
     ) -> TurnState:
-        self.check_prompt(prompt, when_busy)
+        self._check_prompt(prompt)
         await self._use(session_id)
         handler, recover = options.get("on_request"), options.get("recover")
         return await self.conversations.send(session_id, prompt, when_busy, handler, recover)
 
     async def start(self, prompt: Prompt, when_busy: WhenBusy, options: SendOptions) -> TurnState:
         """Send a prompt in a new session."""
-        self.check_prompt(prompt, when_busy)
+        self._check_prompt(prompt)
         # A title saves the server a model call.
         session = await self.create_session(" ".join(prompt.text[:200].split())[:60] or None, None)
         return await self.send(session.id, prompt, when_busy, options)
 
     async def retry(self, session_id: str, on_request: RequestHandler | None) -> TurnState:
+        check_handler(on_request)
         record = await self._use(session_id)
         if self.conversations.is_busy(session_id) or session_id in self._retrying:
             raise SessionBusy(f"Session {session_id!r} is working, so there is nothing to retry yet.")
@@ -149,17 +159,19 @@ class Commands:
                 )
             # Some servers would otherwise go on with their default agent, which may be allowed to do more.
             agent = next((each.agent for each in past[-1].messages if each.role is Role.USER), None)
-            prompt = evolve(Prompt(new_prompt_id(), _CONTINUE, continuation=True), agent=agent)
+            prompt = Prompt(new_prompt_id(), _CONTINUE, agent=agent, continuation=True)
             return await self.conversations.send(session_id, prompt, WhenBusy.REJECT, on_request, None)
         finally:
             self._retrying.discard(session_id)
 
     async def follow(self, session_id: str, on_request: RequestHandler | None) -> TurnState | None:
+        check_handler(on_request)
         await self._use(session_id)
         return self.conversations.follow(session_id, on_request)
 
     def settled_messages(self, session_id: str) -> Transcript | None:
         """The transcript if it is loaded, and not about to be mended. Safe from any thread."""
+        check_session_id(session_id)
         with self.driver.lock:
             return None if self._is_mending(session_id) else self.driver.store.messages(session_id)
 
@@ -173,7 +185,7 @@ class Commands:
 
     async def messages(self, session_id: str) -> Transcript:
         driver, store = self.driver, self.driver.store
-        record = store.mirror.records.get(session_id) if isinstance(session_id, str) else None
+        record = store.mirror.records.get(session_id)
         if not (record and record.loaded):
             await self._use(session_id)
         with driver.watching(session_id):

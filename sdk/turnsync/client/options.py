@@ -53,6 +53,7 @@ class Config:
 
 def configure(url: str, **options: Unpack[ConnectOptions]) -> Config:
     _refuse_unknown(options, ConnectOptions)
+    check_text(**{name: options.get(name) for name in ("backend", "username", "password", "token")})
     http_client = options.get("http_client")
     if http_client is not None and not isinstance(http_client, httpx.AsyncClient):
         raise TypeError("http_client must be an httpx.AsyncClient, for the blocking client too.")
@@ -86,6 +87,33 @@ def positive(name: str, value: float) -> float:
     if not isinstance(value, int | float) or not value > 0:
         raise ValueError(f"{name} must be a number above 0, not {value!r}.")
     return value
+
+
+def seconds(name: str, value: float) -> float:
+    if not isinstance(value, int | float) or not value >= 0:
+        raise ValueError(f"{name} must be a number of seconds, not {value!r}.")
+    return value
+
+
+def check_text(**given: object) -> None:
+    for name, value in given.items():
+        if not isinstance(value, str | None):
+            raise TypeError(f"{name} must be a str, not {type(value).__name__}.")
+
+
+def check_session_id(session_id: object) -> None:
+    if not isinstance(session_id, str):
+        raise TypeError(f"Pass a session's id, not a {type(session_id).__name__}.")
+
+
+def check_callable(name: str, function: object) -> None:
+    if not callable(function):
+        raise TypeError(f"{name} must be callable, not a {type(function).__name__}.")
+
+
+def check_handler(on_request: RequestHandler | None) -> None:
+    if on_request is not None:
+        check_callable("on_request", on_request)
 
 
 def tidy_directory(directory: str | os.PathLike[str] | None) -> str | None:
@@ -131,11 +159,14 @@ def compose(text: str, options: SendOptions) -> tuple[Prompt, WhenBusy]:
         raise TypeError(f"The prompt must be a str, not {type(text).__name__}.")
     if not isinstance(options.get("recover"), StallRecovery | None):
         raise TypeError("recover must be a turnsync.StallRecovery.")
+    check_text(model=options.get("model"), agent=options.get("agent"))
+    check_handler(options.get("on_request"))
     given = options.get("attachments") or ()
     files = tuple(map(_attach, [given] if isinstance(given, str | os.PathLike | FilePart) else given))
     if not (text.strip() or files):
         raise ValueError("The prompt is empty. Give it text or an attachment.")
-    prompt = Prompt(new_prompt_id(), well_formed(text), options.get("model"), options.get("agent"), files)
+    model, agent, steer = options.get("model"), options.get("agent"), when_busy == WhenBusy.STEER
+    prompt = Prompt(new_prompt_id(), well_formed(text), model, agent, files, steer)
     return prompt, WhenBusy(when_busy)
 
 
@@ -147,6 +178,8 @@ def new_prompt_id() -> str:
 def _attach(file: str | os.PathLike[str] | FilePart) -> FilePart:
     if isinstance(file, FilePart):
         return file
+    if not isinstance(file, str | os.PathLike):
+        raise TypeError(f"An attachment is a path or a turnsync.FilePart, not a {type(file).__name__}.")
     path = Path(file).expanduser()
     mime = mimetypes.guess_type(path.name)[0] or ""
     # Models take pictures and PDFs as they are, and everything else only as plain text.

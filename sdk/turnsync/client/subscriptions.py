@@ -37,6 +37,7 @@ class Queue:
         self.closed = True
         if discard:
             self._events.clear()
+            self._reported = self._dropped
         self.signal.fire()
 
     def take(self) -> Event | Wait | None:

@@ -1,12 +1,13 @@
 """What both kinds of `Turn` read: one prompt's progress, its text and its result."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Callable
 
 from turnsync.backends.base import Prompt
 from turnsync.client.driver import Driver
-from turnsync.client.options import RequestHandler
+from turnsync.client.options import RequestHandler, seconds
 from turnsync.client.waiting import Signal, Steps, Wait, until
 from turnsync.errors import TurnsyncError
 from turnsync.models import Outcome, TurnResult
@@ -28,6 +29,9 @@ class TurnState:
         self.result: TurnResult | None = None
         self.failure: TurnsyncError | None = None
         self.aborted = False
+        self.task: asyncio.Task[None] | None = None
+        self.returned = asyncio.Event()
+        """Set once `send` may return: the prompt is accepted, held or refused."""
         self.progressed = Signal()
         self.finished = Signal()
         self.unanswered: str | None = None
@@ -38,13 +42,31 @@ class TurnState:
     def done(self) -> bool:
         return self.result is not None or self.failure is not None
 
+    @property
+    def is_running(self) -> bool:
+        return self.ticket is not None and self.ticket.is_running
+
+    def withdraw(self) -> None:
+        """Send nothing more for this turn. Unless its prompt is with the server, that ends it."""
+        self.aborted, ticket = True, self.ticket
+        if self.task and not self.done and (ticket is None or ticket.result):
+            self.finish((ticket and ticket.result) or TurnResult(self.session_id, Outcome.ABORTED))
+            self.task.cancel()
+
+    def drop_ticket(self) -> None:
+        ticket, self.ticket = self.ticket, None
+        if ticket and not ticket.result:
+            with self._driver.editing() as store:
+                store.prompts.close(ticket)
+
     def finish(self, result: TurnResult | TurnsyncError) -> None:
         if not self.done:
             if isinstance(result, TurnResult):
                 self.result = result
             else:
                 self.failure = result
-            self.ticket = None
+            self.drop_ticket()
+            self.returned.set()
             self.wake()
 
     def end_unanswered(self, outcome: Outcome, error: str | None = None) -> None:
@@ -69,7 +91,8 @@ class TurnState:
         return self.result
 
     def wait(self, timeout: float | None) -> Steps[TurnResult]:
-        return until(self.finished, self._result, timeout, "The turn goes on. It did not end")
+        what = f"The turn in session {self.session_id!r} goes on. It did not end"
+        return until(self.finished, self._result, timeout, what)
 
     def _reader(self) -> tuple[TextCursor, Callable[[TurnResult | None], str]]:
         cursor, driver = TextCursor(), self._driver
@@ -95,6 +118,9 @@ class TurnState:
             yield Wait(self.progressed, version)
 
     def updates(self, min_interval: float) -> Steps[str]:
+        return self._updates(seconds("min_interval", min_interval))
+
+    def _updates(self, min_interval: float) -> Steps[str]:
         cursor, read = self._reader()
         shown = ""
         while True:
@@ -105,10 +131,15 @@ class TurnState:
             if text != shown and (result or not shown.startswith(text)):
                 shown, due = text, time.monotonic() + min_interval
                 yield text
-                while (
-                    not result and time.monotonic() < due and not (self.result and self.result.text == shown)
-                ):
-                    yield Wait(self.finished, self.finished.version, due)
+                yield from self._pause(due, shown)
             if result:
                 return
             yield Wait(self.progressed, version)
+
+    def _pause(self, due: float, shown: str) -> Steps[str]:
+        """Until the next update is due, or it is certain that there will be none."""
+        while True:
+            version = self.finished.version
+            if time.monotonic() >= due or self.failure or (self.result and self.result.text == shown):
+                return
+            yield Wait(self.finished, version, due)

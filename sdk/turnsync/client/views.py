@@ -8,8 +8,8 @@ from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, Va
 from typing import Any, Self
 
 from turnsync.client.commands import Commands
-from turnsync.client.options import tidy_directory
-from turnsync.client.subscriptions import Queue
+from turnsync.client.options import check_callable, check_session_id, tidy_directory
+from turnsync.client.subscriptions import Queue, is_async
 from turnsync.client.turn_state import TurnState
 from turnsync.client.waiting import Steps, until
 from turnsync.events import Event
@@ -63,8 +63,8 @@ class Subscription:
     """Close it, or leave its `with` block, to stop receiving events."""
 
     def __init__(self, client: BaseClient, session_id: str | None) -> None:
-        if not isinstance(session_id, str | None):
-            raise TypeError(f"Pass a session's id, not a {type(session_id).__name__}.")
+        if session_id is not None:
+            check_session_id(session_id)
         self._client = client
         driver = client._commands.driver
         self._queue: Queue = driver.subscribe(session_id)
@@ -124,20 +124,23 @@ class BaseClient(Displayable):
 
     def loaded_messages(self, session_id: str) -> Transcript | None:
         """The transcript without any I/O, or None if `messages` has not loaded it."""
+        check_session_id(session_id)
         driver = self._commands.driver
         with driver.lock:
             return driver.store.messages(session_id)
 
     def subscribe(self, callback: Callable[[Event], Any], session_id: str | None = None) -> Subscription:
         """Call back with each event, in order. A plain callback runs in a thread of its own."""
-        if not callable(callback):
-            raise TypeError(f"The callback must be callable, not a {type(callback).__name__}.")
+        check_callable("The callback", callback)
         subscription = Subscription(self, session_id)
         self._commands.user_code.feed(subscription._queue, callback, keep_alive=subscription)
         return subscription
 
     def _until(self, predicate: Callable[[], object], timeout: float | None) -> Steps[object]:
         driver = self._commands.driver
+        check_callable("The predicate", predicate)
+        if is_async(predicate):
+            raise TypeError("The predicate must be a plain function. Reading the mirror needs no await.")
 
         def check() -> object:
             ended = driver.ended

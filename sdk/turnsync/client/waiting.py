@@ -109,8 +109,14 @@ async def first(steps: Steps[T]) -> T:
     return step
 
 
+def check_timeout(timeout: float | None) -> None:
+    if not isinstance(timeout, int | float | None) or timeout != timeout:
+        raise TypeError(f"timeout must be a number of seconds or None, not {timeout!r}.")
+
+
 def until(signal: Signal, check: Callable[[], T | None], timeout: float | None, what: str) -> Steps[T]:
     """Yields the first true value of `check`, which runs in the waiter's own thread or task."""
+    check_timeout(timeout)
     deadline = inf if timeout is None else time.monotonic() + timeout
     while True:
         version = signal.version
