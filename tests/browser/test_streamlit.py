@@ -1,0 +1,32 @@
+import sys
+
+import pytest
+
+from tests.browser.chat_app import EXAMPLES, ChatApp, ChatAppTests
+
+pytestmark = pytest.mark.browser
+
+
+class StreamlitApp(ChatApp):
+    script = "streamlit_chat.py"
+
+    def listed(self, title, state):
+        row = self.page.get_by_test_id("stSidebar").get_by_role("button", name=title)
+        if state == "working":
+            return row.filter(has=self.page.get_by_test_id("stSpinnerIcon"))
+        return row.filter(has_text="front_hand")
+
+
+class TestStreamlit(ChatAppTests):
+    @pytest.fixture
+    def app(self, page, serve):
+        return StreamlitApp(page, serve)
+
+
+def test_the_page_offers_nothing_when_no_address_to_listen_on_was_chosen(monkeypatch):
+    from streamlit.testing.v1 import AppTest
+
+    monkeypatch.setattr(sys, "argv", [StreamlitApp.script])
+    page = AppTest.from_file(EXAMPLES / StreamlitApp.script, default_timeout=30).run()
+    assert "open to your whole network" in page.error[0].value
+    assert not page.chat_input
