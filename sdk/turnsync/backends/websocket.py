@@ -3,8 +3,8 @@
 import asyncio
 import json
 import logging
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
 
 import httpx
@@ -50,7 +50,7 @@ class Socket:
         self._http = http
         self._connection = connection
         self._timeout = timeout
-        self._went_silent = False
+        self._silent_for = 0.0
         self._watchdog = connection.loop.call_later(timeout, self._check_silence)
 
     async def send(self, frame: Any) -> None:
@@ -79,6 +79,22 @@ class Socket:
             if facts:
                 sink(facts)
 
+    @contextmanager
+    def expecting_bytes(self, timeout: float) -> Iterator[None]:
+        """While an answer is due, total silence shows a dead connection sooner than the heartbeat would."""
+        loop = self._connection.loop
+        asked_at = loop.time()
+
+        def check() -> None:
+            if self._connection.heard_at < asked_at:
+                self._give_up(timeout)
+
+        timer = loop.call_later(timeout, check)
+        try:
+            yield
+        finally:
+            timer.cancel()
+
     async def close(self) -> None:
         self._watchdog.cancel()
         try:
@@ -94,13 +110,16 @@ class Socket:
         if due > loop.time():
             self._watchdog = loop.call_at(due, self._check_silence)
         else:
-            self._went_silent = True
-            self._connection.transport.abort()
+            self._give_up(self._timeout)
+
+    def _give_up(self, silent_for: float) -> None:
+        self._silent_for = silent_for
+        self._connection.transport.abort()
 
     def _explain(self, closed: ConnectionClosed) -> SocketClosed:
         root = self._http.root
-        if self._went_silent:
-            return SocketClosed(f"{root} sent nothing for {self._timeout:g} s.")
+        if self._silent_for:
+            return SocketClosed(f"{root} sent nothing for {self._silent_for:g} s.")
         if closed.rcvd is None:
             return SocketClosed(f"The connection to {root} broke.")
         said = self._http.quote(f"{closed.rcvd.code} {closed.rcvd.reason}".strip())
