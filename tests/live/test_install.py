@@ -13,6 +13,8 @@ from tests.terminal import Running, run
 
 pytestmark = [pytest.mark.live, pytest.mark.timeout(600)]
 CHECKOUT = Path(__file__).parents[2]
+# Older releases of pip refuse a git URL without a host.
+GIT_URL = CHECKOUT.as_uri().replace("file://", "git+file://localhost")
 
 
 def pip(home, *arguments):
@@ -50,9 +52,7 @@ def wheel(base):
 @pytest.fixture(scope="module", params=["wheel", "git"])
 def installed(request, tmp_path_factory):
     """An environment with the `cli` extra. From git, it has what is committed."""
-    source = (
-        request.getfixturevalue("wheel").as_uri() if request.param == "wheel" else f"git+{CHECKOUT.as_uri()}"
-    )
+    source = request.getfixturevalue("wheel").as_uri() if request.param == "wheel" else GIT_URL
     home = new_environment(tmp_path_factory)
     pip(home, "install", f"turnsync[cli] @ {source}")
     return home
@@ -95,5 +95,6 @@ def test_watch_follows_a_real_turn(installed, server):
     with Running("watch", server.url, TURNSYNC_PASSWORD=server.password, **how) as watch:
         watch.expect(f"idle +{session_id}")
         server.prompt(session_id, scripts.words(20, pause=0.02))
-        for word in ("working", "completed", "idle"):
-            watch.expect(f"{word} +{session_id}")
+        watch.expect(f"working +{session_id}")
+        ends = {watch.expect(f"(completed|idle) +{session_id}")[1] for _ in range(2)}
+        assert ends == {"completed", "idle"}

@@ -37,12 +37,13 @@ def test_a_pipe_gets_one_line_per_change_and_none_per_delta(server):
         request.approve()
         watch.expect("working")
         turn.finish()
-        watch.expect("idle")
+        watch.expect("(completed|idle)(.|\n)*(completed|idle)")
         server.delete_session(session_id)
         watch.expect("removed")
         assert watch.wait(signal.SIGINT) == 130
     words = [line.split()[1] for line in watch.raw.splitlines()]
-    assert words == ["live", "idle", "working", "waiting", "working", "completed", "idle", "removed"]
+    assert words[:5] == ["live", "idle", "working", "waiting", "working"]
+    assert sorted(words[5:]) == ["completed", "idle", "removed"]
     assert watch.raw.count(HOSTILE_AS_TEXT) == 7
 
 

@@ -16,6 +16,7 @@ from turnsync.cli.output import Screen
 from turnsync.testing import ScriptedServer, ScriptedTurn
 
 _TIME_LIMIT = 12.0
+_MARKER_INTERVAL = 0.02
 _UNHURRIED_FOR = 7.0
 """After this many seconds the demo stops pausing for effect."""
 _INTRODUCTION = (
@@ -133,15 +134,20 @@ class Demo:
     def _deliver(self) -> list[Event]:
         """Wait until both clients have read all that was sent. Returns turnsync's events meanwhile."""
         self._markers += 1
-        marker, naive, events = f"demo.marker.{self._markers}", self._naive, self._events
-        self._server.wait_for_stream(2, self._left())
-        self._server.emit({"type": marker, "properties": {}})
-        with naive.changed:
-            if not naive.changed.wait_for(lambda: marker in naive.seen, self._left()):
-                raise TimeoutError
+        marker, naive = f"demo.marker.{self._markers}", self._naive
         read: list[Event] = []
         while not (read and isinstance(read[-1], Unrecognised) and read[-1].type == marker):
-            read.append(events.get(timeout=self._left()))
+            try:
+                read.append(self._events.get(timeout=_MARKER_INTERVAL))
+            except Empty:
+                # Again and again, since a client that is reconnecting misses it.
+                self._server.wait_for_stream(2, self._left())
+                self._server.emit({"type": marker, "properties": {}})
+        with naive.changed:
+            while not naive.changed.wait_for(
+                lambda: marker in naive.seen, min(_MARKER_INTERVAL, self._left())
+            ):
+                self._server.emit({"type": marker, "properties": {}})
         return read
 
     def _truth(self, session_id: str, *, asking: bool = False) -> str:
@@ -180,7 +186,9 @@ class Demo:
             time.sleep(seconds)
 
     def _left(self) -> float:
-        return max(0.01, self._began + _TIME_LIMIT - time.monotonic())
+        if (left := self._began + _TIME_LIMIT - time.monotonic()) <= 0:
+            raise TimeoutError
+        return left
 
 
 def run_demo() -> bool:
@@ -192,7 +200,7 @@ def run_demo() -> bool:
     ):
         try:
             return Demo(server, client, naive, began).run()
-        except (TimeoutError, Empty):
+        except TimeoutError:
             raise TurnsyncError(
                 f"The demo did not finish in {_TIME_LIMIT:g} s. Is the machine overloaded?"
             ) from None
