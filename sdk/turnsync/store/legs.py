@@ -108,6 +108,8 @@ class Seen:
 
     listed: Locks | None = None
     written_at: datetime | None = None
+    over: str | None = None
+    """The first leg of the newest turn that was seen to end."""
     answerable: frozenset[str] = frozenset()
     """The open requests, if nothing was running."""
     resuming: bool = False

@@ -19,10 +19,12 @@ from turnsync.store.fetches import Fetch, FetchKind
 from turnsync.store.folding import fold, split_legs
 from turnsync.store.legs import Gate, GateState, Ledger, Leg, Listing, Seen, answer_id
 from turnsync.store.mirror import Mirror, Record
+from turnsync.store.turns import mark_interrupted
 
 RESUMES_WITHIN = timedelta(seconds=8)
 FALLS_SILENT_AFTER = timedelta(seconds=60)
 """How long a leg without its lock may be silent: its log trails, and it learns of a stop late."""
+LOCK_OUTLIVES_A_CRASH = timedelta(minutes=5)
 
 ANSWER_LOST = "The server accepted the answer, but never resumed the turn. Send a new prompt to go on."
 PROMPT_DROPPED = "The server dropped this prompt, since another turn was running. Send it again."
@@ -44,18 +46,20 @@ class Standing:
 
 @frozen
 class Reading:
-    """What a ledger comes to. `standing` is that of the newest turn."""
+    """What a ledger comes to. `standing` is that of the newest turn, which begins with leg `turn_id`."""
 
     messages: Sequence[MessageUpdated]
     running: Running | None
     requests: Sequence[Request]
     standing: Standing
+    turn_id: str | None
 
 
-def read(ledger: Ledger) -> Reading:
-    """The same ledger always reads the same, so a cold load equals the live view."""
-    turns = split_legs(_with_unwritten_leg(ledger))
-    dropped = _dropped(turns)
+def read(ledger: Ledger, over: str | None = None) -> Reading:
+    """`over` is a turn that was seen to end. It only decides what the ledger itself leaves open."""
+    turns = split_legs(ledger.legs)
+    _add_unwritten_leg(ledger, turns, over)
+    dropped = _dropped(ledger, turns, over)
     newest = next((turn for turn in reversed(turns) if turn[0].id not in dropped), None)
     gates_of: dict[str, list[Gate]] = {}
     for gate in ledger.gates:
@@ -68,7 +72,10 @@ def read(ledger: Ledger) -> Reading:
         if turn[0].id in dropped:
             messages += _dropped_prompt(ledger, turn[0], dropped[turn[0].id])
             continue
-        standing = _standing(ledger, turn[-1], gates) if turn is newest else _superseded(turn[-1], gates)
+        if turn is newest:
+            standing = _standing(ledger, turn[-1], gates, was_over=turn[0].id == over)
+        else:
+            standing = _superseded(turn[-1], gates)
         messages += _messages(ledger.session_id, turn, gates, standing)
         if standing.ending is None:
             # A dropped prompt shows once the turn that it fell into is over, or it would seem to end it.
@@ -76,40 +83,48 @@ def read(ledger: Ledger) -> Reading:
 
     running = None
     if standing.ending is None and newest:
-        running = Running(started_at=newest[0].started_at)
+        running = Running(started_at=newest[-1].started_at and newest[0].started_at)
     elif ledger.locks.running:
         running = Running()
-    message_id = answer_id(newest[0].id) if newest else None
+    turn_id = newest[0].id if newest else None
+    message_id = turn_id and answer_id(turn_id)
     requests = [evolve(gate.request, message_id=message_id) for gate in standing.open_gates]
-    return Reading(messages, running, requests, standing)
+    return Reading(messages, running, requests, standing, turn_id)
 
 
-def _with_unwritten_leg(ledger: Ledger) -> Sequence[Leg]:
+def _add_unwritten_leg(ledger: Ledger, turns: list[list[Leg]], over: str | None) -> None:
     """The locks name a leg before the log does, and a short one can be over by then."""
-    locks, legs = ledger.locks, ledger.legs
-    if locks.leg_id is None or any(leg.id == locks.leg_id for leg in legs):
-        return legs
-    # While another leg is open, this one is a prompt that is being dropped.
-    if legs and legs[-1].ended_at is None and _is_recent(legs[-1].written_at, ledger.read_at):
-        return legs
-    if locks.running or _is_recent(locks.changed_at, ledger.read_at):
-        return [*legs, Leg(locks.leg_id)]
-    return legs
+    locks, now = ledger.locks, ledger.read_at
+    if locks.leg_id is None or any(leg.id == locks.leg_id for leg in ledger.legs):
+        return
+    if not (locks.running or _is_recent(locks.changed_at, now)):
+        return
+    last = turns[-1][-1] if turns and turns[-1][0].id != over else None
+    if last and last.parked:
+        turns[-1].append(Leg(locks.leg_id))
+    elif not (last and last.ended_at is None and _is_recent(last.written_at, now, LOCK_OUTLIVES_A_CRASH)):
+        turns.append([Leg(locks.leg_id)])
+    # Otherwise another leg is open, and this is a prompt that is being dropped.
 
 
-def _dropped(turns: Sequence[Sequence[Leg]]) -> dict[str, bool]:
-    """The unanswered prompts that came while a leg was open, each with whether that leg wrote on after it."""
+def _dropped(ledger: Ledger, turns: Sequence[Sequence[Leg]], over: str | None) -> dict[str, bool]:
+    """The unanswered prompts that came while a leg was open, each with whether that is certain."""
     dropped = {}
-    answered: Sequence[Leg] = ()
+    host: Sequence[Leg] = ()
     for turn in turns:
         first = turn[0]
-        sent = first.started_at
-        if first.replied_at or not sent:
-            answered = turn
-        elif hosts := [leg for leg in answered if _was_open(leg, sent)]:
-            dropped[first.id] = any(leg.written_at and leg.written_at > sent for leg in hosts)
+        sent = None if first.replied_at else first.started_at
+        leg = sent and next((leg for leg in host if _was_open(leg, sent)), None)
+        if not (sent and leg):
+            host = turn
+        elif leg.written_at and leg.written_at > sent:
+            dropped[first.id] = True
+        elif ledger.locks.leg_id == leg.id or (
+            host[0].id != over and _is_recent(leg.written_at, sent, LOCK_OUTLIVES_A_CRASH)
+        ):
+            dropped[first.id] = False
         else:
-            answered = turn
+            host = turn
     return dropped
 
 
@@ -121,7 +136,7 @@ def _is_recent(moment: datetime | None, now: datetime, span: timedelta = FALLS_S
     return moment is not None and now - moment < span
 
 
-def _standing(ledger: Ledger, leg: Leg, gates: Sequence[Gate]) -> Standing:
+def _standing(ledger: Ledger, leg: Leg, gates: Sequence[Gate], *, was_over: bool) -> Standing:
     locks, now = ledger.locks, ledger.read_at
     # Locks also expire, but only long after their leg has ended.
     stopped = (
@@ -130,7 +145,8 @@ def _standing(ledger: Ledger, leg: Leg, gates: Sequence[Gate]) -> Standing:
         and (leg.ended_at is None or (locks.changed_at is not None and locks.changed_at < leg.ended_at))
     )
     open_gates = [] if stopped else [gate for gate in gates if gate.state is GateState.OPEN]
-    stirring = locks.running or _is_recent(locks.changed_at, now) or _is_recent(leg.written_at, now)
+    last_signs = (leg.written_at, None if was_over else locks.changed_at)
+    stirring = locks.running or any(_is_recent(moment, now) for moment in last_signs)
     if leg.ended_at is None and stirring:
         return Standing(None, open_gates, executing=True)
     if leg.ended_at and stopped:
@@ -222,11 +238,13 @@ def _on_ledger(mirror: Mirror, ledger: Ledger, fetch: Fetch) -> Iterator[Snapsho
     if lags and not for_transcript and record.confirmed and not ledger.locks.running:
         yield StatusSnapshot(session_id, {}, unconfirmed={session_id})
         return
-    reading = read(ledger)
+    reading = read(ledger, seen.over)
     seen.written_at = seen.written_at if lags else written_at
     # Work is reported before its messages, or they would be taken for the remains of a dead turn.
     if not for_transcript or (reading.running and not record.live):
         standing = reading.standing
+        if standing.ending or seen.over == reading.turn_id:
+            seen.over = reading.turn_id if standing.ending else None
         seen.resuming = standing.resuming
         seen.answerable = frozenset(() if standing.executing else (each.id for each in reading.requests))
         _revive(record, reading)
@@ -234,14 +252,19 @@ def _on_ledger(mirror: Mirror, ledger: Ledger, fetch: Fetch) -> Iterator[Snapsho
         yield RequestsSnapshot(session_id, reading.requests)
     if for_transcript:
         yield TranscriptSnapshot(session_id, reading.messages, may_lag=reading.running is not None)
+        held = record.log.by_id if record.log else {}
+        ended = [held[news.message.id] for news in reading.messages if news.ends and news.message.id in held]
+        mark_interrupted(mirror, record, ended)
 
 
 def _revive(record: Record, reading: Reading) -> None:
     """A turn that was given up on goes on after all."""
     if reading.standing.ending is None and record.log:
         for news in reading.messages[-2:]:
-            if news.ends is None and (entry := record.log.by_id.get(news.message.id)):
-                entry.ends = None
+            entry = record.log.by_id.get(news.message.id)
+            if entry and entry.ends and not news.ends:
+                entry.ends = record.settled_at = None
+                entry.set_interrupted(False)
 
 
 def _on_listing(mirror: Mirror, listing: Listing, fetch: Fetch) -> Iterator[Snapshot]:
@@ -260,7 +283,7 @@ def _on_listing(mirror: Mirror, listing: Listing, fetch: Fetch) -> Iterator[Snap
         moved_on = before is not None and before != locks
         stirring = locks.running or _is_recent(locks.changed_at, listing.read_at)
         if moved_on or stirring or record.runs or listing.asking is None or session_id in listing.asking:
-            if before != locks or fetch.reconcile:
+            if before != locks or fetch.reconcile or (fetch.whole and not record.confirmed):
                 mirror.fetches.want(FetchKind.STATUS, session_id, reconcile=fetch.reconcile)
         elif not record.confirmed:
             yield StatusSnapshot(session_id, {})

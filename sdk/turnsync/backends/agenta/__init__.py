@@ -79,7 +79,7 @@ class Agenta(Backend):
 
     async def fetch_status(self, fetch: Fetch) -> Snapshots:
         try:
-            row, ledger = await self._api.read(fetch.key)
+            row, ledger = await self._api.read_shared(fetch.key)
         except SessionNotFound:
             return [SessionDeleted(fetch.key)]
         self._prompts.label(ledger)

@@ -15,11 +15,13 @@ from turnsync.store.legs import Ledger
 
 STREAMS = "/api/sessions/streams/"
 INTERACTIONS = "/api/sessions/interactions"
+_PARALLEL_READINGS = 8
 
 
 class Api:
     def __init__(self, http: Http) -> None:
         self.http = http
+        self._slots = asyncio.Semaphore(_PARALLEL_READINGS)
         self._about_to_read: dict[str, asyncio.Task[tuple[Json, Ledger]]] = {}
 
     async def query(self, path: str, body: Json) -> tuple[Any, datetime]:
@@ -44,14 +46,19 @@ class Api:
             raise SessionNotFound(f"The server has no session {session_id!r}. See client.sessions.")
         return wire.table(row)
 
-    async def read(self, session_id: str) -> tuple[Json, Ledger]:
-        """The session's row and ledger. Callers in the same pass of the event loop share one reading."""
+    async def read_shared(self, session_id: str) -> tuple[Json, Ledger]:
+        """Like `read`, but all who ask before the reading has begun get the same one."""
         if session_id not in self._about_to_read:
-            self._about_to_read[session_id] = asyncio.create_task(self._read(session_id))
+            self._about_to_read[session_id] = asyncio.create_task(self._read_in_turn(session_id))
         return await self._about_to_read[session_id]
 
-    async def _read(self, session_id: str) -> tuple[Json, Ledger]:
-        del self._about_to_read[session_id]
+    async def _read_in_turn(self, session_id: str) -> tuple[Json, Ledger]:
+        async with self._slots:
+            del self._about_to_read[session_id]
+            return await self.read(session_id)
+
+    async def read(self, session_id: str) -> tuple[Json, Ledger]:
+        """The session's row and its ledger."""
         # In the order in which they are written, so that a run's end is never seen without its cause.
         row = await self.row(session_id)
         interactions = await self.interactions(session_id=session_id)

@@ -3,8 +3,6 @@
 import json
 from collections.abc import AsyncIterator, Sequence
 
-import httpx
-
 from turnsync.backends import wire
 from turnsync.backends.agenta import values
 from turnsync.backends.base import FrameTooLarge
@@ -14,10 +12,10 @@ from turnsync.store.facts import Delta, Fact, MessageUpdated, PartUpdated
 from turnsync.store.legs import answer_id
 
 
-async def events(response: httpx.Response) -> AsyncIterator[Json]:
+async def events(chunks: AsyncIterator[bytes]) -> AsyncIterator[Json]:
     """The events of an NDJSON reply. Only a line feed ends one, whatever else its text holds."""
     unended = bytearray()
-    async for chunk in response.aiter_bytes():
+    async for chunk in chunks:
         *ends, rest = chunk.split(b"\n")
         for end in ends:
             line, unended = unended + end, bytearray()

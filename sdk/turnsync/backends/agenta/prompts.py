@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, suppress
-from uuid import UUID
 
 import httpx
 from attrs import define, field
@@ -81,39 +81,45 @@ class Prompts:
 
     async def _references(self, row: Json, agent: str | None) -> Json:
         """A prompt always names its agent, since a turn that has none cannot be resumed."""
-        if agent:
-            with suppress(ValueError):
-                return {"application": {"id": str(UUID(agent))}}
-            return {"application": {"slug": agent}}
-        if own := values.references(row):
+        if not agent and (own := values.references(row)):
             return own
-        answer, _ = await self._api.query("/api/applications", {})
-        applications = wire.items(answer["applications"])
-        if len(applications) == 1:
-            return {"application": {"id": applications[0]["id"]}}
+        # Looked up here, so that a mistyped name fails before anything runs.
+        applications = wire.items((await self._api.query("/api/applications", {}))[0]["applications"])
+        named = [each for each in applications if not agent or agent in (each["id"], each.get("slug"))]
+        if len(named) == 1:
+            return {"application": {"id": named[0]["id"]}}
+        if not applications:
+            raise TurnsyncError("This project has no agent. Create one in Agenta first.")
+        problem = f"This project has no agent {agent!r}" if agent else "This session has no agent yet"
         slugs = wire.printable(", ".join(wire.text(each.get("slug")) for each in applications))
-        raise TurnsyncError(
-            f"This session has no agent yet. Pass agent= with the slug or id of one: {slugs}."
-            if applications
-            else "This project has no agent. Create one in Agenta first."
-        )
+        raise TurnsyncError(f"{problem}. Pass agent= with the slug or id of one of: {slugs}.")
 
     async def _follow(
         self, session_id: str, sent: _Sent, response: httpx.Response, reply: AsyncExitStack
     ) -> None:
-        try:
+        chunks = response.aiter_bytes()
+        with suppress(TurnsyncError):
             async with reply:
-                await self._relay(session_id, sent, response)
-        except (TurnsyncError, *wire.MALFORMED) as error:
-            why = self._api.http.quote(wire.complaint(error))
-            log.info("The rest of the reply in session %r will come from its records (%s).", session_id, why)
-        self.sink([Outdated(session_id)])
+                if len(self._replies) > _MOST_REPLIES:
+                    await anext(chunks, None)
+                    return
+                try:
+                    await self._relay(session_id, sent, chunks)
+                except (TurnsyncError, *wire.MALFORMED) as error:
+                    why = self._api.http.quote(wire.complaint(error))
+                    log.info(
+                        "The rest of session %r's reply will come from its records (%s).", session_id, why
+                    )
+                self.sink([Outdated(session_id)])
+                # The server discards the agent's sandbox if its caller hangs up.
+                async for _ in chunks:
+                    pass
 
-    async def _relay(self, session_id: str, sent: _Sent, response: httpx.Response) -> None:
-        frames, crowded = None, len(self._replies) > _MOST_REPLIES
-        async for event in events(response):
+    async def _relay(self, session_id: str, sent: _Sent, chunks: AsyncIterator[bytes]) -> None:
+        frames = None
+        async for event in events(chunks):
             # What follows the first `done` is never stored.
-            if crowded or event["type"] == "done":
+            if event["type"] == "done":
                 return
             if event["type"] == "data":
                 continue

@@ -69,7 +69,7 @@ def locks(row: Json) -> Locks:
 
 
 def references(row: Json) -> dict[str, Json]:
-    """The agent that a session last ran, in the shape that a prompt names it."""
+    """The agent that a session first ran, in the shape that a prompt names it."""
     listed = map(wire.table, row.get("references") or ())
     return {each["key"]: {"id": each["id"]} for each in listed if each.get("key") and each.get("id")}
 
