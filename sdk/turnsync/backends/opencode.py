@@ -1,19 +1,24 @@
 """What opencode 1.x and 2.x have in common."""
 
+import asyncio
+from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from difflib import get_close_matches
 from typing import Any, ClassVar
 
 from turnsync.backends import wire
 from turnsync.backends.base import Backend, Prompt, Settings, Snapshots
 from turnsync.backends.http import Http, Refused, segment
 from turnsync.backends.wire import Json
-from turnsync.errors import ConnectError, SessionNotFound
+from turnsync.errors import ConnectError, ProtocolError, SessionNotFound, TurnsyncError
 from turnsync.models import NO_TOKENS, FileDiff, Outcome, Question, Session, Tokens
 from turnsync.store import Fetch
 from turnsync.store.facts import Ending, MessageUpdated, RunEnded, RunStarted, SessionInfo, TranscriptSnapshot
 
 _FIRST_PAGE = 10
 _LATER_PAGES = 200
+_NAMES_SHOWN = 8
 OUTCOMES = {"succeeded": Outcome.COMPLETED, "failed": Outcome.FAILED, "interrupted": Outcome.ABORTED}
 
 Page = tuple[list[Any], str | None]
@@ -93,6 +98,8 @@ def split_model(model: str) -> tuple[str, str]:
 class Opencode(Backend):
     prompt_options = frozenset({"model", "agent", "attachments", "steer"})
     sessions_path: ClassVar[str]
+    lists_settle_after: ClassVar[float] = 0.0
+    """Seconds for which a directory that has just been loaded may list too few models and agents."""
 
     def __init__(self, http: Http, settings: Settings) -> None:
         super().__init__(http, settings)
@@ -130,6 +137,29 @@ class Opencode(Backend):
     def check(self, prompt: Prompt) -> None:
         if prompt.model:
             split_model(prompt.model)
+
+    @abstractmethod
+    async def models(self, directory: str | None) -> list[str]: ...
+
+    @abstractmethod
+    async def agents(self, directory: str | None) -> list[str]: ...
+
+    async def refuse_unknown_names(self, session: Session, prompt: Prompt) -> None:
+        """The server would keep a mistyped name as the session's own, and fail every later prompt too."""
+        for kind, name, listed in (
+            ("model", prompt.model, self.models),
+            ("agent", prompt.agent, self.agents),
+        ):
+            # Where there is no list to be had, the server has the last word.
+            with suppress(ConnectError, ProtocolError, Refused, *wire.MALFORMED):
+                if not name or name.strip() in await listed(session.directory):
+                    continue
+                await asyncio.sleep(self.lists_settle_after)
+                if (names := await listed(session.directory)) and name.strip() not in names:
+                    nearest = ", ".join(get_close_matches(name, names, _NAMES_SHOWN, 0))
+                    raise TurnsyncError(
+                        f"The server has no {kind} {name!r}. Try: {self.http.quote(nearest)}."
+                    )
 
     async def delete_session(self, session: Session) -> None:
         await self.call("DELETE", session.id)

@@ -28,7 +28,7 @@ from turnsync.client.turn_state import TurnState
 from turnsync.errors import ConnectError, SessionBusy, SessionNotFound, TurnsyncError
 from turnsync.models import ConnectionState, FileDiff, Outcome, Role, Session, Transcript, TurnResult
 from turnsync.store import FetchKind
-from turnsync.store.facts import SessionDeleted
+from turnsync.store.facts import Outdated, SessionDeleted, SessionInfo
 from turnsync.store.mirror import Record
 
 log = logging.getLogger("turnsync")
@@ -99,6 +99,8 @@ class Commands:
         # Its frames may have come first, and then they are newer than this reply.
         if info.session_id not in driver.store.mirror.records:
             driver.feed([info])
+        elif info.title and not driver.store.mirror.records[info.session_id].info.title:
+            driver.feed([SessionInfo(info.session_id, title=info.title)])
         return self._view(await self._use(info.session_id))
 
     async def delete_session(self, session_id: str) -> None:
@@ -142,7 +144,13 @@ class Commands:
         self._check_prompt(prompt)
         # A title saves the server a model call.
         session = await self.create_session(" ".join(prompt.text[:200].split())[:60] or None, None)
-        return await self.send(session.id, prompt, when_busy, options)
+        try:
+            return await self.send(session.id, prompt, when_busy, options)
+        except TurnsyncError:
+            # The prompt was refused, and the caller never learns of this session.
+            with suppress(TurnsyncError):
+                await self.delete_session(session.id)
+            raise
 
     async def retry(self, session_id: str, on_request: RequestHandler | None) -> TurnState:
         check_handler(on_request)
@@ -161,6 +169,11 @@ class Commands:
             agent = next((each.agent for each in past[-1].messages if each.role is Role.USER), None)
             prompt = Prompt(new_prompt_id(), _CONTINUE, agent=agent, continuation=True)
             return await self.conversations.send(session_id, prompt, WhenBusy.REJECT, on_request, None)
+        except TurnsyncError:
+            # The server may have refused because it knows something that the mirror does not.
+            if session_id in self.driver.store.mirror.records:
+                self.driver.feed([Outdated(session_id)])
+            raise
         finally:
             self._retrying.discard(session_id)
 

@@ -109,7 +109,7 @@ async def _make_sure(
         pause = max(pause_after(failure), _STORING_TIME)
         if pause > _STORING_TIME:
             turn.returned.set()
-        if await driver.when(ticket.session_id, lambda: ticket.prompt or ticket.result, pause):
+        if await driver.when(ticket.session_id, lambda: driver.store.prompts.has_arrived(ticket), pause):
             return True
         turn.returned.set()
         session = session_of(driver, ticket.session_id)
@@ -135,4 +135,4 @@ async def _has_arrived(driver: Driver, session: Session, ticket: Ticket, prompt:
     if await driver.call(driver.backend.holds(session, prompt)):
         return True
     await driver.refresh(FetchKind.TRANSCRIPT, session.id)
-    return bool(ticket.prompt or ticket.result)
+    return driver.store.prompts.has_arrived(ticket)

@@ -158,7 +158,15 @@ class Opencode1(Opencode):
         row = await self.http.post("/session", {"title": title} if title else {}, {"directory": directory})
         return opencode.session_info(row, fresh=True)
 
+    async def models(self, directory: str | None) -> list[str]:
+        providers = (await self.http.get("/config/providers", {"directory": directory}))["providers"]
+        return [f"{provider['id']}/{model}" for provider in providers for model in provider["models"]]
+
+    async def agents(self, directory: str | None) -> list[str]:
+        return [wire.name(each["name"]) for each in await self.http.get("/agent", {"directory": directory})]
+
     async def send(self, session: Session, prompt: Prompt) -> None:
+        await self.refuse_unknown_names(session, prompt)
         # With its parts named too, a prompt that arrives twice is stored once.
         stem = "prt_" + prompt.id.removeprefix("msg_")
         parts: list[dict[str, Any]] = [{"type": "text", "text": prompt.text}] if prompt.text else []

@@ -23,15 +23,15 @@ _NEWEST_SESSIONS = 50
 def _page(answer: Json, limit: int) -> Page:
     """The server offers a next page even after the last, so a short page is what ends a list."""
     rows = wire.items(answer["data"])
-    return rows, (wire.text(wire.table(answer.get("cursor")).get("next")) or None) if len(
-        rows
-    ) >= limit else None
+    cursor = wire.text(wire.table(answer.get("cursor")).get("next"))
+    return rows, cursor if cursor and len(rows) >= limit else None
 
 
 class Opencode2(Opencode):
     name = "opencode2"
     heartbeat = 15.0
     sessions_path = "/api/session"
+    lists_settle_after = 1.0
 
     def __init__(self, http: Http, settings: Settings) -> None:
         super().__init__(http, settings)
@@ -67,8 +67,7 @@ class Opencode2(Opencode):
         lists = {"/api/permission/request": values.permission, "/api/form": values.form}
 
         async def listed(path: str, directory: str) -> list[Request]:
-            answer = await self.http.get(path, {"location[directory]": directory})
-            return wire.rows(wire.items(answer["data"]), lists[path])
+            return wire.rows(await self._listed(path, directory), lists[path])
 
         directories = {session.directory for session in fetch.working if session.directory}
         answers = await asyncio.gather(*(listed(path, each) for each in directories for path in lists))
@@ -94,7 +93,17 @@ class Opencode2(Opencode):
             body["location"] = {"directory": directory}
         return opencode.session_info((await self.http.post(self.sessions_path, body))["data"], fresh=True)
 
+    async def _listed(self, path: str, directory: str | None) -> list[Any]:
+        return wire.items((await self.http.get(path, {"location[directory]": directory}))["data"])
+
+    async def models(self, directory: str | None) -> list[str]:
+        return [f"{each['providerID']}/{each['id']}" for each in await self._listed("/api/model", directory)]
+
+    async def agents(self, directory: str | None) -> list[str]:
+        return [wire.name(each["id"]) for each in await self._listed("/api/agent", directory)]
+
     async def send(self, session: Session, prompt: Prompt) -> None:
+        await self.refuse_unknown_names(session, prompt)
         if not prompt.steer:
             await self._withdraw(session, keep=prompt.id)
         if prompt.model:
