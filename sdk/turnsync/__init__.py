@@ -4,6 +4,8 @@ from turnsync.client.aio import AsyncClient, AsyncTurn, aconnect
 from turnsync.client.blocking import Client, Turn, connect
 from turnsync.client.options import StallRecovery
 from turnsync.client.views import Sessions, Subscription
+from turnsync.display.frames import to_pandas
+from turnsync.display.monitor import monitor
 from turnsync.errors import (
     AuthError,
     ConnectError,
@@ -124,5 +126,7 @@ __all__ = [
     "Unsupported",
     "aconnect",
     "connect",
+    "monitor",
     "to_chat_messages",
+    "to_pandas",
 ]

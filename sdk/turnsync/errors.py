@@ -8,6 +8,11 @@ class TurnsyncError(Exception):
 class AuthError(TurnsyncError):
     """The server refused the credentials."""
 
+    def __init__(self, message: str, *, challenge: str = "") -> None:
+        super().__init__(message)
+        self.challenge = challenge
+        """The refusal's `WWW-Authenticate` header, if it had one."""
+
 
 class ConnectError(TurnsyncError):
     """The server could not be reached, or could not serve the request just now."""

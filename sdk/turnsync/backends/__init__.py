@@ -13,6 +13,10 @@ from turnsync.errors import AuthError, ConnectError, ProtocolError, TurnsyncErro
 BACKENDS = {
     "opencode1": "opencode1:Opencode1",
     "opencode2": "opencode2:Opencode2",
+    "openclaw": "openclaw:OpenClaw",
+    "hermes": "hermes:Hermes",
+    "agenta": "agenta:Agenta",
+    "pi-web": "pi_web:PiWeb",
 }
 
 

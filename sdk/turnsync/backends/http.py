@@ -133,7 +133,7 @@ class Http:
                 follow_redirects=False,
             ) as response:
                 if not response.is_success:
-                    raise await self._refusal(method, path, response, changes_state)
+                    raise await self.refusal(method, path, response, changes_state)
                 yield response
         except (httpx.HTTPError, OSError) as error:
             kind = ConnectError if changes_state and not _never_left(error) else NoEffect
@@ -145,7 +145,7 @@ class Http:
                 "Check that the server is running, and that the host, port and scheme are right."
             ) from error
 
-    async def _refusal(
+    async def refusal(
         self, method: str, path: str, response: httpx.Response, changes_state: bool
     ) -> Exception:
         status = response.status_code
@@ -155,7 +155,8 @@ class Http:
                 if "Authorization" in self.headers
                 else "It needs a password or token."
             )
-            return AuthError(f"{self.root} refused access (HTTP {status}). {cure}")
+            challenge = response.headers.get("www-authenticate", "")
+            return AuthError(f"{self.root} refused access (HTTP {status}). {cure}", challenge=challenge)
         if response.is_redirect:
             target = self.quote(response.headers.get("location", "").partition("?")[0])
             return ConnectError(
@@ -164,7 +165,8 @@ class Http:
         message = f"{self._name(method, path)} answered HTTP {status}"
         with suppress(*wire.MALFORMED):
             answer = json.loads(await _read(response, 2**16))
-            said = answer.get("message") or wire.table(answer.get("data")).get("message")
+            places = (answer, *(wire.table(answer.get(key)) for key in ("data", "status")))
+            said = next(filter(None, (place.get("message") for place in places)), None)
             message += f": {self.quote(str(said or answer.get('error') or answer['detail']))}"
         if status >= 500 or status in (408, 429):
             kind = ConnectError if changes_state and status != 429 else NoEffect

@@ -151,7 +151,7 @@ async def open_socket(
             create_connection=_Connection,
         )
     except InvalidStatus as error:
-        raise await _refusal(http, path, error) from None
+        raise await refusal(http, path, error) from None
     except (OSError, EOFError, ImportError, WebSocketException) as error:
         cause = http.quote(str(error)) or type(error).__name__
         raise NoEffect(
@@ -166,7 +166,7 @@ async def open_socket(
         await socket.close()
 
 
-async def _refusal(http: Http, path: str, error: InvalidStatus) -> Exception:
+async def refusal(http: Http, path: str, error: InvalidStatus) -> Exception:
     answer = error.response
     if answer.status_code < 300:
         return ProtocolError(
@@ -177,4 +177,4 @@ async def _refusal(http: Http, path: str, error: InvalidStatus) -> Exception:
         name: values[0] for name in ("location", "retry-after") if (values := answer.headers.get_all(name))
     }
     response = httpx.Response(answer.status_code, headers=headers, content=bytes(answer.body or b""))
-    return await http._refusal("GET", path, response, changes_state=False)
+    return await http.refusal("GET", path, response, changes_state=False)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, TypeVar
 
@@ -45,6 +46,12 @@ def count(value: object) -> int:
 def moment(epoch_ms: object) -> datetime | None:
     value = number(epoch_ms)
     return datetime.fromtimestamp(value / 1000, UTC) if value and 0 < value < _YEAR_9000_MS else None
+
+
+def iso_time(value: object) -> datetime | None:
+    with suppress(ValueError, OverflowError):
+        return datetime.fromisoformat(text(value)).astimezone(UTC)
+    return None
 
 
 def table(value: object) -> Json:

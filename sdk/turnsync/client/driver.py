@@ -80,7 +80,7 @@ class Driver:
     def set_connection(self, state: ConnectionState, error: TurnsyncError | None) -> None:
         old = self.connection
         if (old.state, str(old.error)) != (state, str(error)) and old.state is not ConnectionState.CLOSED:
-            self.connection = evolve(old, state=state, error=error)
+            self.connection = evolve(old, state=state, error=error, server_version=self.backend.version)
             self.emit(ConnectionChanged(self.connection))
 
     def _publish(self) -> None:

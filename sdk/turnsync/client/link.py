@@ -17,6 +17,7 @@ from turnsync.store.facts import Fact, Greeted
 
 log = logging.getLogger("turnsync")
 _HEALTHY_AFTER = 1.0
+_STARTING_TIME = 60.0
 _CLOCK_CHECK = 2.0
 _ASLEEP_FOR = 5.0
 _backoff = wait_random_exponential(multiplier=0.1, max=5.0)
@@ -49,6 +50,9 @@ class Link:
         driver.spawn(self._keep_streaming())
         driver.spawn(self._watch_clock())
         await driver.when(None, lambda: self._greeted_at or self._failure)
+        if not driver.backend.can_poll:
+            # A server that is still starting says when to come back.
+            await driver.when(None, lambda: not getattr(self._failure, "retry_after", 0), _STARTING_TIME)
         if self._failure and not driver.store.mirror.streaming and self._greeted_at is None:
             if not driver.backend.can_poll:
                 raise self._failure

@@ -124,7 +124,12 @@ class Store:
         fetches = list(mirror.fetches.launch(mirror.next_tick(), now))
         for fetch in fetches:
             if fetch.kind is FetchKind.TRANSCRIPT and not fetch.whole:
-                fetch.since = history.tail_start(mirror.records[fetch.key])
+                record = mirror.records[fetch.key]
+                fetch.since = history.tail_start(record)
+                fetch.whole = record.loaded and fetch.since is None
+            elif fetch.kind is FetchKind.SESSIONS:
+                ranked = dict.fromkeys([*mirror.watchers, *mirror.active, *reversed(mirror.cached)])
+                fetch.in_use = tuple(each for each in ranked if each in mirror.records)
             elif fetch.kind is FetchKind.REQUESTS:
                 fetch.working = tuple(mirror.view(each) for each in self._active_in(fetch.key))
         return fetches

@@ -29,7 +29,13 @@ class TextCursor:
         """The text that is new since the last call."""
         if ticket.run is None:
             return ""
-        source = (log, log.revision, ticket.run, ticket.prompt, id(ticket.run.entries))
+        source = (
+            log,
+            log.revision,
+            ticket.run,
+            id(ticket.run.entries),
+            ticket.prompt or ticket.is_in_anothers_run,
+        )
         if source != self._source or not self._entries:
             self._restart(source)
             self._entries, self._entry = ticket.span()

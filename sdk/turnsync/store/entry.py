@@ -25,6 +25,7 @@ from turnsync.store.text import TextBuffer, well_formed
 
 _Value = TypeVar("_Value", Message, ToolPart)
 _FINAL_TOOL_STATES = (ToolState.COMPLETED, ToolState.FAILED, ToolState.REJECTED)
+_CUT_SHORT = (Outcome.ABORTED, Outcome.INTERRUPTED)
 _KEPT_UNLESS_SAID = {
     Message: ("created_at", "model", "agent", "trace_id", "synthetic", "summary"),
     ToolPart: ("name", "input", "output", "title", "started_at", "child_session_id", "call_id"),
@@ -137,7 +138,7 @@ class Entry:
                 return False
             if old.state is ToolState.INTERRUPTED and not part.done:
                 return False
-            if old.state is ToolState.RUNNING and part.state is ToolState.PENDING:
+            if old.state is ToolState.RUNNING and part.state is ToolState.PENDING and not self.info.paused:
                 return False
             part = _filled(part, old)
         self.parts[part.id] = part
@@ -166,7 +167,7 @@ class Entry:
 
     @property
     def _was_cut(self) -> bool:
-        return self.interrupted or self.outcome in (Outcome.ABORTED, Outcome.INTERRUPTED)
+        return self.interrupted or (self.is_last_step and self.outcome in _CUT_SHORT)
 
     def set_interrupted(self, interrupted: bool) -> None:
         if self.interrupted != interrupted:
@@ -195,7 +196,7 @@ class Entry:
                 for part in parts
                 if not isinstance(part, TextPart | ReasoningPart) or part.text or not part.done
             )
-            interrupted = self.interrupted or self.outcome is Outcome.INTERRUPTED
+            interrupted = self._was_cut
             synthetic = self.info.synthetic or (
                 self.info.role is Role.USER and bool(shown) and not self.typed
             )

@@ -13,6 +13,7 @@ from typing import Any
 from attrs import define, frozen
 
 from turnsync.models import Message, Outcome, Part, Request, Retry, Status, Todo, Tokens
+from turnsync.store.legs import Ledger, Listing
 
 
 class Scope(Enum):
@@ -37,6 +38,8 @@ class Traits:
     echoes_prompt_id: bool = True
     """False where our prompt can only be recognised by its text."""
     has_todos: bool = False
+    retries_in_place: bool = False
+    """A retry adds no message of its own: its steps join the turn that failed."""
 
 
 @frozen
@@ -156,6 +159,8 @@ class MessageUpdated:
 
 @define
 class MessageRemoved:
+    """In an answer, it names a provisional message that the transcript after it replaces."""
+
     session_id: str
     message_id: str
     and_later: bool = False
@@ -274,6 +279,9 @@ Snapshot = (
     | StatusSnapshot
     | RequestsSnapshot
     | TranscriptSnapshot
+    | Ledger
+    | Listing
+    | MessageRemoved
     | TodosUpdated
     | SessionInfo
     | SessionDeleted

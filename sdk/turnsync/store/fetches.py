@@ -39,6 +39,8 @@ class Fetch:
     """A tail reaches back to this message, or without one to the newest prompt."""
     working: tuple[Session, ...] = ()
     """For REQUESTS: the sessions of the scope that can have any."""
+    in_use: tuple[str, ...] = ()
+    """For SESSIONS: the sessions worth a stream of their own, most of all the first."""
 
 
 @define

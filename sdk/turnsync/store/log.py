@@ -1,6 +1,7 @@
 """One session's messages, in the server's order."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
+from itertools import takewhile
 
 from turnsync.models import CompactionPart, Message, Part, Role, TextPart
 from turnsync.store.entry import Entry, OpenText
@@ -11,17 +12,17 @@ _REMEMBERED_REMOVALS = 1000
 
 
 class Log:
-    __slots__ = ("by_id", "entries", "removed", "repair_from", "revision", "stale", "streaming", "whole")
+    __slots__ = ("by_id", "entries", "removed", "revision", "stale", "streaming", "verified")
 
     def __init__(self) -> None:
         self.entries: list[Entry] = []
         self.by_id: dict[str, Entry] = {}
         self.streaming: dict[str, OpenText] = {}
         self.removed = Tombstones(_REMEMBERED_REMOVALS)
-        self.whole = False
         # The tick at which frames were last known to be missing, or 0.
         self.stale = 0
-        self.repair_from: str | None = None
+        # The newest message that a snapshot has shown. Whatever was missed comes after it.
+        self.verified: str | None = None
         # Rises whenever text may have changed anywhere but at its end.
         self.revision = 0
 
@@ -34,8 +35,6 @@ class Log:
         return next(at for at in range(len(self.entries) - 1, -1, -1) if self.entries[at] is entry)
 
     def mark_stale(self, tick: int, *, holes: bool = False) -> None:
-        if not self.stale:
-            self.repair_from = self.last.id if self.last else None
         self.stale = tick
         if holes:
             for text in self.streaming.values():
@@ -68,6 +67,8 @@ class Log:
         at = self.position(entry)
         span = slice(at, None if and_later else at + 1)
         gone = self.entries[span]
+        if any(each.id == self.verified for each in gone):
+            self.verified = self.entries[at - 1].id if at else None
         del self.entries[span]
         self._forget(gone)
         for each in gone:
@@ -106,25 +107,31 @@ class Log:
                 gone.append(entry)
         self._forget(gone)
 
-        merged = []
+        merged: list[Entry] = []
         for news in fetched.values():
-            merged.append(self._adopt(news, asked, snapshot.may_lag))
+            entry = self._adopt(news, asked, snapshot.may_lag)
+            if merged and merged[-1].id not in before:
+                entry.opens = None  # What the stream showed was about another neighbour.
+            merged.append(entry)
             merged += following.get(news.message.id, ())
         self.entries[start:] = merged + following.get(None, [])
-        self.whole |= snapshot.whole
+        self.verified = next(reversed(fetched), None)
         if self.stale < asked:
             self.stale = 0
         return gone + [entry for entry in merged if before.get(entry.id) != entry.frozen()]
 
-    def _covered_from(self, fetched: Collection[str], asked: int) -> int:
-        start = len(self.entries)
-        unseen = sum(message_id in self.by_id for message_id in fetched)
-        while start and (
-            unseen or self.entries[start - 1].born > asked or self.entries[start - 1].provisional
-        ):
-            start -= 1
-            unseen -= self.entries[start].id in fetched
-        return start
+    def _covered_from(self, fetched: Mapping[str, MessageUpdated], asked: int) -> int:
+        """Where in our messages a tail begins."""
+        known = [self.by_id[message_id] for message_id in fetched if message_id in self.by_id]
+        if known:
+            return self.position(known[0])
+        oldest = next((news.message.created_at for news in fetched.values()), None)
+
+        def is_covered(entry: Entry) -> bool:
+            written = entry.info.created_at
+            return entry.provisional or (written >= oldest if written and oldest else entry.born > asked)
+
+        return len(self.entries) - sum(1 for _ in takewhile(is_covered, reversed(self.entries)))
 
     def _adopt(self, news: MessageUpdated, asked: int, may_lag: bool) -> Entry:
         message = news.message
@@ -141,7 +148,8 @@ class Log:
         if message.done and not (newer_here or may_lag or entry.interrupted):
             for part_id in entry.parts.keys() - order:
                 self.drop_part(entry, part_id)
+        self.revision += list(order) != list(entry.parts)[: len(order)]
         entry.parts = {part_id: entry.parts[part_id] for part_id in order} | entry.parts
-        if message.done and not entry.has_open_parts and entry.ends is None:
+        if message.done and not entry.has_open_parts:
             entry.set_interrupted(False)
         return entry

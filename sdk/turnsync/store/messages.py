@@ -1,7 +1,7 @@
 """Folds streamed messages into the transcript, and reads what they say about the turn."""
 
 from turnsync.events import MessageChanged, TextDelta
-from turnsync.models import EndReason, Outcome, Part, Role, Status, TextPart, ToolPart
+from turnsync.models import EndReason, Message, Outcome, Part, Role, Status, TextPart, ToolPart
 from turnsync.store import budget, requests, status, turns
 from turnsync.store.entry import Entry
 from turnsync.store.facts import Delta, MessageRemoved, MessageUpdated, PartRemoved, PartUpdated
@@ -32,8 +32,10 @@ def on_message(mirror: Mirror, record: Record, fact: MessageUpdated) -> None:
     message = fact.message
     entry = record.log.by_id.get(message.id) if record.log else None
     if entry is None:
-        known_past = record.settled_at and message.created_at and message.created_at < record.settled_at
-        if (record.log and message.id in record.log.removed) or (known_past and not record.loaded):
+        if (record.log and message.id in record.log.removed) or _is_past(record, message):
+            return
+        if message.role is Role.ASSISTANT and message.done and not (message.created_at or message.parts):
+            _missed(mirror, record)
             return
         entry = _add(mirror, record, fact)
     log = record.open_log()
@@ -50,27 +52,39 @@ def on_message(mirror: Mirror, record: Record, fact: MessageUpdated) -> None:
         _on_step_closed(mirror, record, entry)
 
 
+def _is_past(record: Record, message: Message) -> bool:
+    """Whether it belongs to a finished turn whose messages we no longer hold."""
+    if record.loaded or not (record.settled_at and message.created_at):
+        return False
+    return message.created_at <= record.settled_at if record.ahead else message.created_at < record.settled_at
+
+
 def _add(mirror: Mirror, record: Record, fact: MessageUpdated) -> Entry:
     log, run = record.open_log(), record.live
     before = log.last
+    if run and not run.entries and fact.message.role is Role.ASSISTANT:
+        run.entries = turns.unclaimed_tail(record)
+    previous = run.last_step if run else None
     entry = log.add(fact.message, mirror.tick)
     record.tick = mirror.tick
     if not log.stale:
         record.ahead = False
-    # A step follows a prompt or a closed step. Otherwise something in between was lost.
-    unfinished = before.is_step and not (before.info.done or before.ends) if before else record.in_use
-    if entry.is_step and unfinished:
-        mirror.repair(record)
+    overlaps = previous is not None and not previous.info.done
+    if entry.is_step:
+        # A step follows a prompt, and never overlaps another. Otherwise something was lost.
+        if overlaps or (before is None and record.in_use):
+            mirror.repair(record)
+        turns.mark_leftovers(mirror, record, len(log.entries) - 1)
     if run:
         run.entries.append(entry)
         if len(run.entries) == 1:
             mirror.changed(record)
-        if run.in_execution and len(run.entries) > 1 and not log.stale:
+        if run.in_execution and len(run.entries) > 1 and not (log.stale or overlaps):
             entry.opens = False
         if entry.is_step:
             run.rejected = False
             run.error = run.error if run.saw_idle else None
-    elif not record.ahead:
+    elif not (record.ahead or log.stale):
         entry.opens = True if before is None or _has_ended(record, before) else None
     if not run:
         for ticket in record.tickets:
@@ -97,6 +111,8 @@ def recognise(mirror: Mirror, record: Record, entry: Entry) -> None:
         if ours:
             ticket.prompt = entry
             ticket.run = next((run for run in record.runs if entry in run.entries), ticket.run)
+            if ticket.run and ticket.run.start_by is not None:
+                ticket.run.error = None  # It came before the prompt was stored, so it was another turn's.
             return
 
 
@@ -141,7 +157,7 @@ def review_last_step(mirror: Mirror, record: Record, run: Run, *, fetched: bool)
     if last is None or not (last.ends or has_stopped(last)):
         return
     if run.unreported and (last.ends or last.is_last_step) and (fetched or not run.in_execution):
-        record.tick = mirror.next_tick()
+        record.tick, record.ahead = mirror.next_tick(), mirror.traits.streams_status
         turns.end(mirror, record, EndReason.LAST_STEP)
     elif run.start_by is not None:
         run.start_by = None

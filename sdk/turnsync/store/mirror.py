@@ -13,11 +13,19 @@ from turnsync.events import Event, SessionChanged
 from turnsync.models import NO_TOKENS, Request, Retry, Session, State, Status, Todo
 from turnsync.store.facts import Scope, SessionInfo, Traits
 from turnsync.store.fetches import FetchKind, FetchQueue
+from turnsync.store.legs import Seen
 from turnsync.store.log import Log
 from turnsync.store.runs import Run, Ticket
 from turnsync.store.tombstones import Tombstones
 
 _REMEMBERED = 4096
+
+
+@define
+class HeldRequest:
+    request: Request
+    tick: int
+    streamed: bool
 
 
 @define(eq=False)
@@ -59,9 +67,11 @@ class Record:
     has_watchers: bool = False
     settled_at: datetime | None = None
     """The server's time of the newest message whose turn is over."""
-    requests: tuple[tuple[Request, int], ...] = ()
+    requests: tuple[HeldRequest, ...] = ()
     todos: tuple[Todo, ...] = ()
     todos_tick: int = 0
+    seen: Seen | None = None
+    """Only on servers whose turns pause."""
 
     counted_in: tuple[str, ...] = ()
     view: Session | None = None
@@ -226,7 +236,7 @@ class Mirror:
         if record.view is not None and record.view_heard_at == record.heard_at:
             return record.view
         tree = [record, *self._active_below.get(record.id, {}).values()]
-        requests = tuple(request for each in tree for request, _ in each.requests)
+        requests = tuple(held.request for each in tree for held in each.requests)
         tree_working = any(each.working for each in tree)
         if requests:
             state = State.WAITING

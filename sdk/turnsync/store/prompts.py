@@ -32,10 +32,20 @@ class Prompts:
         ticket = Ticket(
             session_id, self._mirror.next_tick(), prompt_id, text and text.strip(), run=record.live
         )
+        if prompt_id and text is None and self._mirror.traits.retries_in_place:
+            ticket.prompt_id, ticket.resumes = None, True
         record.tickets += (ticket,)
         record.used = True
         record.open_log()
         return ticket
+
+    def has_arrived(self, ticket: Ticket) -> bool:
+        """Whether the mirror shows that the server took the prompt."""
+        if ticket.resumes and (record := self._mirror.records.get(ticket.session_id)):
+            last = record.open_log().last
+            if ticket.run or (last and last.born > ticket.born):
+                return True
+        return bool(ticket.prompt or ticket.result)
 
     def accepted(self, ticket: Ticket, now: float) -> None:
         self._mirror.now, ticket.accepted = now, True

@@ -4,8 +4,9 @@ from datetime import timedelta
 from math import inf
 
 from turnsync.events import Resynced
-from turnsync.store import budget, history, requests, sessions, status
+from turnsync.store import budget, history, messages, pauses, requests, sessions, status
 from turnsync.store.facts import (
+    MessageRemoved,
     RequestsSnapshot,
     Scope,
     SessionDeleted,
@@ -17,6 +18,7 @@ from turnsync.store.facts import (
     TranscriptSnapshot,
 )
 from turnsync.store.fetches import Fetch, FetchKind
+from turnsync.store.legs import Ledger, Listing
 from turnsync.store.mirror import Mirror, Record
 
 _RECENT = timedelta(hours=24)
@@ -93,6 +95,9 @@ class Reconciler:
                 self._on_sessions(fetch, snapshot)
             case StatusSnapshot():
                 self._on_status(fetch, snapshot)
+            case Ledger() | Listing():
+                for each in pauses.snapshots(mirror, snapshot, fetch):
+                    self.apply(fetch, each)
             case RequestsSnapshot():
                 requests.on_snapshot(mirror, snapshot, fetch.tick)
             case SessionInfo():
@@ -103,6 +108,8 @@ class Reconciler:
                 sessions.on_deleted(mirror, snapshot.session_id)
             case TranscriptSnapshot() if record := mirror.records.get(snapshot.session_id):
                 history.on_snapshot(mirror, record, snapshot, fetch)
+            case MessageRemoved() if record := mirror.records.get(snapshot.session_id):
+                messages.on_message_removed(mirror, record, snapshot)
             case TodosUpdated() if record := mirror.records.get(snapshot.session_id):
                 sessions.on_todos(mirror, record, snapshot, fetch.tick)
 

@@ -4,14 +4,15 @@ from collections.abc import Callable
 
 from turnsync.events import RequestAsked, RequestSettled
 from turnsync.models import Request, ToolState
+from turnsync.store.entry import Entry
 from turnsync.store.facts import RequestClosed, RequestOpened, RequestsSnapshot
-from turnsync.store.mirror import Mirror, Record
+from turnsync.store.mirror import HeldRequest, Mirror, Record
 
 _OVER = (ToolState.COMPLETED, ToolState.FAILED, ToolState.REJECTED, ToolState.INTERRUPTED)
 
 
 def on_opened(mirror: Mirror, record: Record, fact: RequestOpened) -> None:
-    _add(mirror, record, fact.request, mirror.tick)
+    _add(mirror, record, HeldRequest(fact.request, mirror.tick, streamed=True))
     record.tick = mirror.tick
     if record.requests and not record.live:
         mirror.check(record)
@@ -22,43 +23,54 @@ def on_closed(mirror: Mirror, record: Record, fact: RequestClosed) -> None:
     if fact.request_id in mirror.requests:
         if record.live and fact.rejected:
             record.live.rejected = True
-        settle(mirror, record, lambda request, _: request.id == fact.request_id)
+        settle(mirror, record, lambda held: held.request.id == fact.request_id)
 
 
 def on_snapshot(mirror: Mirror, snapshot: RequestsSnapshot, asked: int) -> None:
     listed = {request.id for request in snapshot.requests}
     for record in [each for each in mirror.active.values() if each.requests and each.scope == snapshot.scope]:
-        settle(mirror, record, lambda request, seen: seen < asked and request.id not in listed, dead=False)
+        settle(mirror, record, lambda held: held.tick < asked and held.request.id not in listed, dead=False)
     for request in snapshot.requests:
         owner = mirror.records.get(request.session_id)
         if owner and owner.live and owner.idle_tick < asked:
-            _add(mirror, owner, request, asked)
+            _add(mirror, owner, HeldRequest(request, asked, streamed=False))
+
+
+def end_turn(mirror: Mirror, record: Record, entries: list[Entry], *, lost: bool, goes_on: bool) -> None:
+    """The turn that wrote these messages is over, or `lost` from sight. Another follows if work `goes_on`."""
+    own = {entry.id for entry in entries}
+    settle(mirror, record, lambda held: held.request.message_id in own, dead=not lost)
+    if not goes_on:
+        settle(mirror, record, lambda held: held.streamed or not held.request.message_id, dead=not lost)
+        # A listing can be ahead of the stream, so the rest may belong to the next turn.
+        settle(mirror, record, lambda _: True, dead=False)
 
 
 def drop_dead(mirror: Mirror, record: Record) -> None:
     """Settle the requests whose tool calls are over."""
-    settle(mirror, record, lambda request, _: _call_is_over(record, request))
+    settle(mirror, record, lambda held: _call_is_over(record, held.request))
 
 
 def settle(
-    mirror: Mirror, record: Record, chosen: Callable[[Request, int], bool], *, dead: bool = True
+    mirror: Mirror, record: Record, chosen: Callable[[HeldRequest], bool], *, dead: bool = True
 ) -> None:
-    gone = [request for request, seen in record.requests if chosen(request, seen)]
+    gone = [held.request for held in record.requests if chosen(held)]
     for request in gone:
         del mirror.requests[request.id]
         if dead:
             mirror.dead_requests.add(request.id)
         mirror.changes.append(RequestSettled(record.id, request))
     if gone:
-        record.requests = tuple(held for held in record.requests if held[0].id in mirror.requests)
+        record.requests = tuple(held for held in record.requests if held.request.id in mirror.requests)
         mirror.changed(record)
 
 
-def _add(mirror: Mirror, record: Record, request: Request, tick: int) -> None:
+def _add(mirror: Mirror, record: Record, held: HeldRequest) -> None:
+    request = held.request
     if request.id in mirror.requests or request.id in mirror.dead_requests or _call_is_over(record, request):
         return
     mirror.requests[request.id], mirror.tree_changed = request, True
-    record.requests += ((request, tick),)
+    record.requests += (held,)
     if record.live:
         record.live.eventful = True
     mirror.changes.append(RequestAsked(record.id, request))

@@ -71,6 +71,8 @@ class Ticket:
     prompt: Entry | None = None
     run: Run | None = None
     early_error: Ending | None = None
+    resumes: bool = False
+    """It is a retry with no prompt, so its messages are those that came after it."""
     result: TurnResult | None = None
 
     @property
@@ -80,6 +82,8 @@ class Ticket:
     def span(self) -> tuple[list[Entry], int]:
         """The run's messages, and the place among them where this turn begins."""
         entries = self.run.entries if self.run else []
+        if self.resumes:
+            return entries, sum(entry.born < self.born for entry in entries)
         if self.prompt in entries:
             return entries, entries.index(self.prompt)
         return ([], 0) if self.is_in_anothers_run else (entries, 0)
@@ -110,7 +114,8 @@ def opens_turn(entries: Sequence[Entry], at: int) -> bool:
     if entry.info.role is not Role.USER or not before.is_step:
         return False
     broke_off = before.is_last_step and before.outcome is not Outcome.COMPLETED
-    if not (entry.is_prompt or broke_off):
+    # A server that resumes a turn after a crash says so in a synthetic message.
+    if not (entry.is_prompt or (broke_off and before.outcome is not Outcome.INTERRUPTED)):
         return False
     if broke_off or not before.info.done:
         # Steps never overlap, so a later one shows that the turn before it was over.

@@ -81,7 +81,7 @@ def _on_end_frame(
     else:
         run.saw_idle = not record.ahead and not run.unreported
         _doubt(mirror, record, run)
-    if not (record.log and (record.log.stale or record.log.entries)):
+    if not (record.settled_at or (record.log and (record.log.stale or record.log.entries))):
         record.ahead = False
 
 
@@ -148,6 +148,7 @@ def _confirm_working(mirror: Mirror, record: Record, running: Running, fetch: Fe
         _expect_stream(mirror, record)
     elif news or fetch.reconcile:
         record.stream_says_working = True
+        record.ahead |= not mirror.streaming and mirror.traits.streams_status
     _work(mirror, record, running)
     record.confirmed_at, record.last_check_at = mirror.now, None
     if news:
@@ -158,22 +159,20 @@ def _confirm_working(mirror: Mirror, record: Record, running: Running, fetch: Fe
 
 def _confirm_at_rest(mirror: Mirror, record: Record, fetch: Fetch) -> None:
     mirror.set_confirmed(record, True)
-    requests.settle(mirror, record, lambda _, seen: seen < fetch.tick)
+    requests.settle(mirror, record, lambda held: held.tick < fetch.tick)
     if record.log and record.log.last and not record.runs and record.log.last.tick < fetch.tick:
-        turns.mark_interrupted(mirror, record, [record.log.last])
+        turns.mark_leftovers(mirror, record, len(record.log.entries), idle=True)
 
 
 def _overrule(mirror: Mirror, record: Record, run: Run, fetch: Fetch) -> None:
-    if run.saw_idle or (run.error and record.status is Status.IDLE):
-        turns.end(mirror, record, EndReason.ERROR if run.error else EndReason.IDLE)
-        return
     record.ahead = mirror.traits.streams_status
     if record.stream_says_working and _can_be_late(mirror, fetch):
         _expect_stream(mirror, record)
     else:
         record.stream_says_working = False
     record.open_log().mark_stale(mirror.next_tick())
-    turns.end(mirror, record, EndReason.ERROR if run.error else EndReason.SNAPSHOT)
+    reason = EndReason.ERROR if run.error else EndReason.IDLE if run.saw_idle else EndReason.SNAPSHOT
+    turns.end(mirror, record, reason)
     mirror.fetches.want(FetchKind.TRANSCRIPT, record.id, reconcile=fetch.reconcile)
 
 

@@ -9,7 +9,7 @@ from turnsync.store.entry import Entry
 from turnsync.store.facts import Ending
 from turnsync.store.fetches import FetchKind
 from turnsync.store.mirror import Mirror, Record
-from turnsync.store.runs import Run, Ticket, ending_of, result_of, turn_start
+from turnsync.store.runs import Run, Ticket, ending_of, result_of, split_turns, turn_start
 
 START_WINDOW = 5.0
 CLOSING_GRACE = 1.0
@@ -28,7 +28,7 @@ def set_status(mirror: Mirror, record: Record, status: Status, retry: Retry | No
 
 def raise_flag(mirror: Mirror, record: Record, at: datetime | None = None) -> Run:
     """Mark the session as having a turn, and begin a run unless one is going on."""
-    run = record.live or begin(mirror, record, _unclaimed_tail(record))
+    run = record.live or begin(mirror, record, unclaimed_tail(record))
     if not record.turn_active or (at and not run.reported_start):
         record.turn_active = True
         run.reported_start = run.reported_start or at
@@ -52,7 +52,7 @@ def begin(mirror: Mirror, record: Record, entries: list[Entry]) -> Run:
     return run
 
 
-def _unclaimed_tail(record: Record) -> list[Entry]:
+def unclaimed_tail(record: Record) -> list[Entry]:
     """The messages that came just before the news that their turn had started."""
     entries = record.log.entries if record.log else []
     if not entries or entries[-1].ends or entries[-1].is_last_step or entries[-1].info.role is Role.SYSTEM:
@@ -94,15 +94,18 @@ def close_run(mirror: Mirror, record: Record, reason: EndReason, claim: Ending |
     run, record.live = record.live, None
     record.idle_tick = mirror.next_tick()
     record.last_check_at = None
-    # A request outlives our knowledge of its turn, so it may be listed again later.
-    out_of_sight = claim is not None and claim.outcome is Outcome.LOST
-    requests.settle(mirror, record, lambda *_: True, dead=not out_of_sight)
+    lost = claim is not None and claim.outcome is Outcome.LOST
+    requests.end_turn(
+        mirror, record, run.entries if run else [], lost=lost, goes_on=reason is EndReason.NEXT_TURN
+    )
     if run is None:
         return
     run.reason, run.ended_at, run.claim = reason, mirror.now, claim or run.claim
     if reason in _NOTHING_TO_FETCH:
         return
     step = run.last_step
+    if step:
+        note_past(record, step)
     if step and not step.info.done:
         record.hold_until = mirror.now + CLOSING_GRACE
     run.looks_whole = reason is not EndReason.SNAPSHOT and _looks_whole(record, run)
@@ -144,14 +147,14 @@ def announce(mirror: Mirror, record: Record) -> None:
 def _is_ripe(mirror: Mirror, record: Record, run: Run) -> bool:
     waited = mirror.now >= run.ended_at + CLOSING_GRACE
     if run.tail_after:
+        if run.looked_again and mirror.now >= run.ended_at + mirror.turn_timeout:
+            return True
         if run.looks_whole:
             return waited or mirror.fetches.failures(FetchKind.TRANSCRIPT, record.id) > 0
         if mirror.now < run.ended_at + mirror.turn_timeout:
             mirror.wake(record, run.ended_at + mirror.turn_timeout)
             return False
-        run.claim = run.claim or Ending(
-            Outcome.LOST, "The turn ended, but its messages could not be fetched."
-        )
+        run.claim = Ending(Outcome.LOST, "The turn ended, but its messages could not be fetched.")
         return True
     step = run.last_step
     if step is None or step.info.done or run.looked_again:
@@ -170,35 +173,65 @@ def _finish(mirror: Mirror, record: Record, run: Run, reason: EndReason) -> None
     ending = ending_of(run.entries, run)
     if ending.outcome is not Outcome.LOST:
         seal(mirror, record, run.entries, ending)
+    elif reason not in _NOTHING_TO_FETCH:
+        mark_interrupted(mirror, record, run.entries)
     mirror.changes.append(TurnEnded(record.id, ending.outcome, reason, ending.error))
     mirror.touched.add(record.id)
     for ticket in [each for each in record.tickets if each.run is run]:
-        ours_is_yet_to_come = ticket.prompt is not None or ending.outcome is Outcome.COMPLETED
-        if ticket.is_in_anothers_run and ours_is_yet_to_come and reason not in _NOTHING_TO_FETCH:
+        # A prompt that steered a turn dies with it, unless it just missed the end and starts its own.
+        dies_with_it = (
+            run.born < ticket.born and not ticket.prompt and ending.outcome is not Outcome.COMPLETED
+        )
+        elsewhere = ticket.is_in_anothers_run or _was_never_stored(record, ticket, run, ending)
+        if elsewhere and not dies_with_it and reason not in _NOTHING_TO_FETCH:
             ticket.run = record.runs[0] if record.runs else None
             if ticket.run is None and ticket.accepted:
                 await_start(mirror, record, ticket)
         else:
             entries, start = ticket.span()
+            entries = entries[start:]
+            if ending.outcome is Outcome.LOST:
+                entries = next(split_turns(entries), [])
             times = run.started_at, mirror.wall(run.ended_at)
-            ticket.result = result_of(record.id, entries[start:], ending, *times)
+            ticket.result = result_of(record.id, entries, ending, *times)
             record.tickets = tuple(each for each in record.tickets if each is not ticket)
     budget.review(mirror, record)
+
+
+def _was_never_stored(record: Record, ticket: Ticket, run: Run, ending: Ending) -> bool:
+    """A server that keeps messages has none of this run, so the run was the tail end of an earlier turn."""
+    keeps_messages = record.log is not None and bool(record.log.entries)
+    return bool(ticket.text) and keeps_messages and not run.entries and ending.outcome is Outcome.COMPLETED
 
 
 def seal(mirror: Mirror, record: Record, entries: list[Entry], ending: Ending) -> None:
     """These messages' turn is over, so nothing in them can still be running."""
     mark_interrupted(mirror, record, entries)
     if entries:
-        last = entries[-1]
-        last.ends = last.ends or ending
-        times = (record.settled_at, last.info.created_at, last.info.completed_at)
-        record.settled_at = max(filter(None, times), default=None)
+        entries[-1].ends = entries[-1].ends or ending
+        note_past(record, entries[-1])
+
+
+def note_past(record: Record, entry: Entry) -> None:
+    times = (record.settled_at, entry.info.created_at)
+    record.settled_at = max(filter(None, times), default=None)
+
+
+def mark_leftovers(mirror: Mirror, record: Record, start: int, *, idle: bool = False) -> None:
+    """An unfinished step is dead if its session is idle or has a later one. Looks from `start` on."""
+    entries = record.log.entries if record.log else []
+    earlier = next((at for at in range(start - 1, -1, -1) if entries[at].is_step), start)
+    steps = [entry for entry in entries[earlier:] if entry.is_step]
+    unfinished = [entry for entry in (steps if idle else steps[:-1]) if not entry.info.done]
+    mark_interrupted(
+        mirror, record, [each for each in unfinished if not any(each in run.entries for run in record.runs)]
+    )
 
 
 def mark_interrupted(mirror: Mirror, record: Record, entries: list[Entry]) -> None:
     for entry in entries:
-        if entry.is_step and not entry.interrupted and (not entry.info.done or entry.has_open_parts):
+        unfinished = not entry.info.done or entry.has_open_parts
+        if entry.is_step and unfinished and not (entry.interrupted or entry.info.paused):
             entry.set_interrupted(True)
             mirror.changes.append(MessageChanged(record.id, entry.id))
             mirror.touched.add(record.id)
