@@ -19,11 +19,10 @@ from turnsync.backends.pi_web.frames import Frames
 from turnsync.backends.wire import Json
 from turnsync.errors import AuthError, SessionBusy, SessionNotFound
 from turnsync.extras import needs_extra
-from turnsync.models import Request, RequestKind, Session, Status
+from turnsync.models import Request, RequestKind, Session
 from turnsync.store import Fetch
 from turnsync.store.facts import (
     RequestsSnapshot,
-    Running,
     SessionInfo,
     SessionsSnapshot,
     StatusSnapshot,
@@ -47,7 +46,7 @@ def _split_model(model: str) -> dict[str, str]:
 class PiWeb(Backend):
     name = "pi-web"
     heartbeat = 30.0
-    traits = Traits(echoes_prompt_id=False)
+    traits = Traits(echoes_prompt_id=False, retries_in_place=True)
     prompt_options = frozenset({"model", "steer"})
 
     def __init__(self, http: Http, settings: Settings) -> None:
@@ -59,6 +58,7 @@ class PiWeb(Backend):
         self._directories = dict.fromkeys(filter(None, [settings.directory]))
         self._unlisted: set[str] = set()
         """A session is listed only once its first answer is stored."""
+        self._retrying: set[str] = set()
 
     async def recognise(self) -> bool:
         if not {"tokenRequired", "sessionId", "runtime"} <= (await self.http.probe("/api/state")).keys():
@@ -87,8 +87,6 @@ class PiWeb(Backend):
                 raise
             # Tickets die with a restart. If the token is bad too, asking for the next one will show it.
             raise NoEffect(f"{self.http.root} refused the socket's ticket.") from None
-        finally:
-            self._cursor.greeted = False
 
     async def _if_offered(self, method: str, path: str, **options: Any) -> Any:
         """None on a 404."""
@@ -151,24 +149,19 @@ class PiWeb(Backend):
         return [values.session_state(await self._call("GET", "/api/state", fetch.key))]
 
     async def fetch_status(self, fetch: Fetch) -> Snapshots:
-        # While the stream is whole it shows the runs that this answer hides.
-        hidden = self._frames.unreported() if self._cursor.greeted else set()
         if (loaded := await self._loaded()) is None:
-            runtimes = {key: row["runtime"] for key, row in (await self._listed()).items()}
-            to_ask = list(self._unlisted)
+            rows = await self._listed()
+            # The list hides a Retry, but the session's own state does not.
+            to_ask = self._unlisted | self._retrying | self._frames.unreported()
+            to_ask |= {key for key, row in rows.items() if fetch.reconcile and row["runtime"]["loaded"]}
         else:
             signs = ("isStreaming", "isCompacting", "workLeases")
-            runtimes, to_ask = {}, [key for key, row in loaded.items() if any(map(row.get, signs))]
-        runtimes |= {state["sessionId"]: state["runtime"] for state in await self._states(to_ask)}
-        running = {
-            key: Running(
-                None if runtime.get("isRetrying") else Status.BUSY,
-                started_at=values.iso_time(runtime.get("startedAt")),
-            )
-            for key, runtime in runtimes.items()
-            if runtime["isRunning"]
-        }
-        return [StatusSnapshot("", running, hidden - running.keys())]
+            rows, to_ask = {}, {key for key, row in loaded.items() if any(map(row.get, signs))}
+        rows |= {state["sessionId"]: state for state in await self._states(to_ask)}
+        running = {key: work for key, row in rows.items() if (work := values.running(row))}
+        self._retrying -= to_ask
+        self._retrying |= {key for key in running if not rows[key]["runtime"]["isRunning"]}
+        return [StatusSnapshot("", running)]
 
     async def fetch_requests(self, fetch: Fetch) -> Snapshots:
         """No call lists dialogs, but each open one holds a lease, so those we know can be counted off."""
@@ -210,6 +203,7 @@ class PiWeb(Backend):
     async def send(self, session: Session, prompt: Prompt) -> None:
         if prompt.continuation:
             await self._call("POST", "/api/session/retry", session.id)
+            self._retrying.add(session.id)
             return
         if prompt.steer and not self._frames.can_steer(session.id):
             raise SessionBusy(f"pi-web cannot steer the Retry in session {session.id!r}. Queue the prompt.")
@@ -223,9 +217,9 @@ class PiWeb(Backend):
 
     async def holds(self, session: Session, prompt: Prompt) -> bool:
         state = await self._call("GET", "/api/state", session.id)
-        runtime, queue = state["runtime"], wire.table(state.get("queue"))
+        queue = wire.table(state.get("queue"))
         # It runs without streaming during a Retry, and while it gets a prompt ready.
-        if runtime["isRunning"] and (prompt.continuation or not runtime["isStreaming"]):
+        if values.running(state) and not (prompt.steer or state["runtime"]["isStreaming"]):
             return True
         return any(prompt.text.strip() in wire.texts(queued) for queued in queue.values())
 
@@ -233,6 +227,8 @@ class PiWeb(Backend):
         await self._call("POST", "/api/abort", session.id)
 
     async def reply(self, session: Session, request: Request, reply: Reply) -> bool:
+        if reply.always or reply.message:
+            raise self.unsupported("remember an approval, or give a reason for a rejection")
         body: dict[str, Any] = {"id": request.id}
         if request.kind is RequestKind.PERMISSION:
             body["confirmed"] = reply.approved

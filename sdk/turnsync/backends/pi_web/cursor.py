@@ -17,11 +17,11 @@ class Cursor:
         self._frames = frames
         self._last: Json | None = None
         self._resumed = False
-        self.greeted = False
+        self._greeted = False
 
     def connecting(self) -> int:
         """The `lastSeq` for a new connection. With 0, nothing is replayed."""
-        self._resumed = self.greeted = False
+        self._resumed = self._greeted = False
         return self._last["seq"] - 1 if self._last else 0
 
     def forget(self) -> None:
@@ -29,7 +29,7 @@ class Cursor:
         self._frames.forget()
 
     def decode(self, frame: Json) -> Sequence[Fact]:
-        if self.greeted:
+        if self._greeted:
             return self._in_order(frame)
         if frame.get("replay"):
             if self._resumed:
@@ -42,7 +42,7 @@ class Cursor:
         if not self._resumed:
             self.forget()
         news = self._in_order(frame)
-        self.greeted = True
+        self._greeted = True
         return (Greeted(self._resumed), *news)
 
     def _in_order(self, frame: Json) -> Sequence[Fact]:

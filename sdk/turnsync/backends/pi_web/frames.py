@@ -105,7 +105,7 @@ class Frames:
             run.steerable = not run.in_loop or bool(runtime.get("isStreaming"))
             if run.reported is not running:
                 run.reported = running
-                started_at = values.iso_time(runtime.get("startedAt") or event.get("startedAt"))
+                started_at = wire.iso_time(runtime.get("startedAt") or event.get("startedAt"))
                 return (facts.RunStarted(session_id, started_at, unreported=not running),)
             # Nothing else shows that a dialog has timed out or was answered elsewhere.
             return (Outdated(session_id),) if run.asked and after is None else ()
@@ -200,7 +200,7 @@ def _on_tool(session_id: str, run: _Run, event: Json) -> Sequence[Fact]:
         part = values.finished_tool(*call, {**wire.table(event.get("result")), "isError": event["isError"]})
     else:
         output, started_at = values.output_of(event.get("partialResult")), event.get("startedAt")
-        part = values.tool(*call, ToolState.RUNNING, output=output, started_at=values.iso_time(started_at))
+        part = values.tool(*call, ToolState.RUNNING, output=output, started_at=wire.iso_time(started_at))
     return (facts.PartUpdated(session_id, run.step_id, part),)
 
 

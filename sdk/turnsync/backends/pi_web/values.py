@@ -6,7 +6,6 @@ milliseconds, so ids are made from that.
 
 import zlib
 from collections.abc import Mapping
-from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -23,24 +22,21 @@ from turnsync.models import (
     Request,
     RequestKind,
     Role,
+    Status,
     TextPart,
     Tokens,
     ToolPart,
     ToolState,
 )
-from turnsync.store.facts import MessageUpdated, SessionInfo
+from turnsync.store.facts import MessageUpdated, Running, SessionInfo
 
 DIALOGS = ("confirm", "select", "input", "editor")
 _STOPS = {"error": Outcome.FAILED, "aborted": Outcome.ABORTED}
+# After an abort during a tool call, the next model call ends as an error with Node's own words for it.
+_ABORT_ERROR = "This operation was aborted"
 _TOKEN_KEYS = ("input", "output", "cacheRead", "cacheWrite")
 _UNTITLED = "New session"
 _TITLE_LENGTH = 80
-
-
-def iso_time(value: object) -> datetime | None:
-    with suppress(ValueError, OverflowError):
-        return datetime.fromisoformat(wire.text(value)).astimezone(UTC)
-    return None
 
 
 def tokens(value: object) -> Tokens:
@@ -57,8 +53,8 @@ def listed_session(row: Json) -> SessionInfo:
         wire.name(row["id"]),
         title=wire.text(row.get("name")) or preview or None,
         directory=wire.text(row.get("cwd")) or None,
-        created_at=iso_time(row.get("created")),
-        updated_at=iso_time(row.get("modified")),
+        created_at=wire.iso_time(row.get("created")),
+        updated_at=wire.iso_time(row.get("modified")),
     )
 
 
@@ -72,6 +68,15 @@ def session_state(state: Json, *, fresh: bool = False) -> SessionInfo:
         cost=wire.number(stats.get("cost")),
         fresh=fresh,
     )
+
+
+def running(state: Json) -> Running | None:
+    """Where the runtime says idle during a Retry, the run's start time is still set."""
+    runtime = state["runtime"]
+    started_at = wire.iso_time(runtime.get("startedAt") or state.get("runtimeStartedAt"))
+    if not (runtime["isRunning"] or started_at):
+        return None
+    return Running(None if runtime.get("isRetrying") else Status.BUSY, started_at=started_at)
 
 
 def step_id(message: Json) -> str:
@@ -123,7 +128,7 @@ def _parts(message_id: str, message: Json, results: Mapping[str, Json]) -> tuple
                 call = (wire.text(block.get("id")) or own_id, block.get("name"), block.get("arguments"))
                 if call[0] in results:
                     parts.append(finished_tool(*call, results[call[0]]))
-                elif started_at := iso_time(block.get("startedAt")):
+                elif started_at := wire.iso_time(block.get("startedAt")):
                     parts.append(tool(*call, ToolState.RUNNING, started_at=started_at))
                 else:
                     parts.append(tool(*call, ToolState.INTERRUPTED if stop in _STOPS else ToolState.PENDING))
@@ -135,8 +140,8 @@ def step(session_id: str, message: Json, results: Mapping[str, Json]) -> Message
     message_id, usage = step_id(message), wire.table(message.get("usage"))
     parts = _parts(message_id, message, results)
     calls = [part for part in parts if isinstance(part, ToolPart)]
-    stopped = _STOPS.get(wire.text(message.get("stopReason")))
     error = wire.text(message.get("errorMessage")) or "The model reported an error."
+    stopped = Outcome.ABORTED if error == _ABORT_ERROR else _STOPS.get(wire.text(message.get("stopReason")))
     value = Message(
         message_id,
         Role.ASSISTANT,
@@ -210,5 +215,5 @@ def dialog(frame: Json, kind: str, payload: Json) -> Request:
 
 
 def has_expired(request: Request) -> bool:
-    expires_at = iso_time(request.details.get("expires_at"))
+    expires_at = wire.iso_time(request.details.get("expires_at"))
     return expires_at is not None and expires_at <= datetime.now(UTC)
