@@ -25,6 +25,8 @@ from tests.rig.scripts import Script
 
 Message = dict[str, Any]
 
+_OPENCLAW_NOTES = ("BEGIN_OPENCLAW_INTERNAL_CONTEXT", "a user-visible answer", "by a gateway restart")
+
 
 class Gate:
     """Holds model calls until it is released, and stays open from then on."""
@@ -106,9 +108,9 @@ def _text(message: Message) -> str:
 
 
 def _is_instruction(message: Message) -> bool:
-    """A system prompt, or the context that OpenClaw sends as a user message after the real one."""
+    """A system prompt, or one of OpenClaw's own user messages, after which the same script goes on."""
     return message["role"] in ("system", "developer") or (
-        message["role"] == "user" and _text(message).startswith("<<<BEGIN_OPENCLAW_INTERNAL_CONTEXT>>>")
+        message["role"] == "user" and any(note in _text(message)[:200] for note in _OPENCLAW_NOTES)
     )
 
 
@@ -150,7 +152,8 @@ def _tool_calls(script: Script, tools: dict[str, Any]) -> list[tuple[str, dict[s
         case "question":
             options = [{"label": label, "description": f"Choose {label}"} for label in scripts.OPTIONS]
             asked = {"question": scripts.QUESTION, "header": "Colour", "options": options}
-            return [call("question", questions=[asked])]
+            named = {"id": "colour"} if "ask_user" in tools else {}
+            return [call("question ask_user", questions=[asked | named])]
         case "subagent":
             agent = {"agent": "general", "subagent_type": "general"}
             return [
@@ -224,7 +227,7 @@ class _Handler(BaseHTTPRequestHandler):
             calls = _tool_calls(script, self._tools)
         except LookupError as error:
             return self._fail(400, str(error))
-        return self._call_tools(calls) if calls else self._say(scripts.pieces(script), script)
+        return self._call_tools(calls, script) if calls else self._say(scripts.pieces(script), script)
 
     def _wait_at(self, name: str | None) -> None:
         gate = self.server.model.gate(name) if name else Gate()
@@ -250,8 +253,11 @@ class _Handler(BaseHTTPRequestHandler):
                 time.sleep(script["pause"])
         self._finish("stop")
 
-    def _call_tools(self, calls: list[tuple[str, dict[str, Any]]]) -> None:
+    def _call_tools(self, calls: list[tuple[str, dict[str, Any]]], script: Script) -> None:
         self._begin()
+        if "preface" in script:
+            self._chunk({"content": script["preface"]})
+            self._wait_at(script["preface_gate"])
         for index, (name, arguments) in enumerate(calls):
             function = {"name": name, "arguments": json.dumps(arguments)}
             call = {"index": index, "id": f"call_{secrets.token_hex(6)}", "type": "function"}

@@ -17,6 +17,7 @@
 | `stall(once=False, gate=None)` | sends nothing, on every call or the first, until `gate` is released   |
 | `overflow(then=None)`          | reports a context overflow once; after compaction runs `then`         |
 | `shell(*commands)`             | runs commands, then answers; only `ASK_PATTERN` needs approval        |
+| `prefaced(text, gate, cmd)`    | streams `text`, waits at the gate, runs the command, then answers     |
 | `approval(*paths)`             | asks to create each file, all at once, then answers                   |
 | `question()`                   | asks `QUESTION` with `OPTIONS`, then answers                          |
 | `subagent(child)`              | gives the prompt `child` to a subagent, then answers                  |
@@ -111,6 +112,10 @@ def overflow(then: str | None = None) -> str:
 
 def shell(*commands: str) -> str:
     return _prompt("shell", commands=commands)
+
+
+def prefaced(preface: str, gate: str, command: str) -> str:
+    return _prompt("shell", commands=[command], preface=preface, preface_gate=gate)
 
 
 def approval(path: str | Path, *more: str | Path) -> str:

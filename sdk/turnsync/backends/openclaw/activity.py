@@ -30,13 +30,15 @@ class Activity:
         self._ending: Ending | None = None
         self._last_word: Ending | None = None
 
-    def on_row(self, row: Json) -> list[Fact]:
+    def on_row(self, row: Json, *, compacted: bool = False) -> list[Fact]:
         if "hasActiveRun" not in row or (at := wire.count(row.get("snapshotAt"))) < self._row_at:
             return []
         self._row_at = at
         if row["hasActiveRun"]:
             self._active = True
             return [] if self._retrying or self._ending else [StatusReported(self.session_id, Status.BUSY)]
+        if compacted:
+            self._last_word = Ending(Outcome.COMPLETED)  # It works like a turn, and has no run.
         ending = self._ending or (self._last_word if self._active else None)
         self._forget_run()
         return [RunEnded(self.session_id, ending) if ending else StatusReported(self.session_id, Status.IDLE)]

@@ -109,7 +109,7 @@ class Frames:
         if reason == "delete":
             activity.deleted_at = wire.count(event.get("ts"))
             return [SessionDeleted(activity.session_id)]
-        facts = [*_details(activity, row), *activity.on_row(row)]
+        facts = [*_details(activity, row), *activity.on_row(row, compacted=reason == "compact")]
         if not row or reason in ("reset", "new", "compact") or event.get("phase") == "message":
             facts.append(Outdated(activity.session_id))
         return facts
@@ -121,8 +121,9 @@ class Frames:
         activity.on_fetched_row(row)
         replaced, draft = activity.steps.catch_up(stored, history)
         messages = [each.news for each in stored] + draft
-        if stored and not (draft and activity.is_newer_than(row)):
-            messages[-1].ends = records.ending(row, stored[-1])
+        last = next((each for each in reversed(stored) if each.run_id), None)
+        if last and not (draft and activity.is_newer_than(row)):
+            (draft[0] if draft else last.news).ends = records.ending(row, last)
         return [*replaced, TranscriptSnapshot(session_id, messages, whole)]
 
 

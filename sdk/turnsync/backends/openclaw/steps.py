@@ -55,23 +55,30 @@ class Steps:
         if at < self._stored_at or (item_id and item_id == self._stored_item):
             return []
         facts: list[Fact] = []
-        if (draft := self._draft) and not _goes_on(draft, kind, run_id, item_id, text):
+        if draft := self._draft:
             had = draft.texts.get(kind, "")
-            if item_id and item_id != draft.item_id and draft.item_id and run_id == draft.run_id:
-                # The next step has overtaken the news that this one is stored.
-                return [Outdated(self._session_id)] if text else self.discard()
-            if text and had.startswith(text) and not data.get("replace"):
-                return []  # History has told us more already.
-            facts, draft = self.discard(), None
-        if not text:
-            return facts
-        draft = self._draft = draft or _Draft(run_id, at)
-        draft.item_id = item_id or draft.item_id
-        had, draft.texts[kind] = draft.texts.get(kind, ""), text
-        if not (had and draft.takes_deltas):
-            draft.takes_deltas = True
-            return [*facts, self._as_message(draft)]
-        return [Delta(self._session_id, draft.part_id(kind), text[len(had) :])] if text != had else []
+            same_step = run_id == draft.run_id and (not item_id or draft.item_id in ("", item_id))
+            if text and run_id == draft.run_id and not same_step:
+                return [Outdated(self._session_id)]  # It has overtaken the news that the draft is stored.
+            if same_step and text and had.startswith(text) and not data.get("replace"):
+                return []
+            if not (same_step and text.startswith(had)):
+                facts = self.discard()
+        if text:
+            self._draft = self._draft or _Draft(run_id, at, takes_deltas=True)
+            self._draft.item_id = item_id or self._draft.item_id
+            facts += self._grow(self._draft, kind, text)
+        return facts
+
+    def _grow(self, draft: _Draft, kind: TextKind, text: str) -> list[Fact]:
+        facts: list[Fact] = []
+        if kind not in draft.texts or not draft.takes_deltas:
+            draft.texts[kind] = "" if draft.takes_deltas else text
+            facts.append(self._as_message(draft))
+        if piece := text[len(draft.texts[kind]) :]:
+            facts.append(Delta(self._session_id, draft.part_id(kind), piece))
+        draft.texts[kind], draft.takes_deltas = text, True
+        return facts
 
     def discard(self) -> list[Fact]:
         draft, self._draft = self._draft, None
@@ -137,11 +144,6 @@ class Steps:
         parts = tuple(kind(draft.part_id(kind), text, done=False) for kind, text in draft.texts.items())
         message = Message(draft.id, Role.ASSISTANT, parts, done=False, created_at=wire.moment(draft.began_at))
         return MessageUpdated(self._session_id, message, provisional=True)
-
-
-def _goes_on(draft: _Draft, kind: TextKind, run_id: str, item_id: str, text: str) -> bool:
-    same_item = not item_id or draft.item_id in ("", item_id)
-    return run_id == draft.run_id and same_item and text.startswith(draft.texts.get(kind, ""))
 
 
 def _readable(text: object) -> str:
