@@ -118,6 +118,7 @@ class Replay:
 
     def _take_prompt(self, session_id, text, sender=None):
         """It gets the time that the recording shows later on."""
+        stored = self.studio.conversation(session_id).stored
         rows = (
             row
             for line in self.lines[self._at :]
@@ -125,11 +126,9 @@ class Replay:
             if key == session_id
             for row in rows
         )
-        taken = [
-            row["timestamp"] for row in self.studio.conversation(session_id).stored if row["content"] == text
-        ]
+        taken = [row["timestamp"] for row in stored if row["content"] == text]
         times = (row["timestamp"] for row in rows if row["content"] == text and row["timestamp"] not in taken)
-        self.studio.now = next(times, self.studio.clock())
+        self.studio.now = next(times, max([self.studio.clock(), *(row["timestamp"] for row in stored)]))
         self.studio.prompt(session_id, text, sender)
 
     def _event(self, event, data):

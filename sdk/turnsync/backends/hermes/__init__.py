@@ -120,8 +120,10 @@ class Hermes(Backend):
         return stored
 
     async def fetch_session(self, fetch: Fetch) -> Snapshots:
-        stored = (await self._page(fetch.key, 0, 1)).get("session")
-        return [await self._named(values.session_info(stored)) if stored else self._drafts[fetch.key]]
+        draft, page = self._drafts.get(fetch.key), await self._page(fetch.key, 0, 1)
+        if draft and "session" not in page:
+            return [draft]
+        return [await self._named(values.session_info(page["session"]))]
 
     async def _page(self, session_id: str, offset: int, limit: int) -> Json:
         path = f"{_SESSIONS}/conversations/{segment(session_id)}/messages/paginated"
@@ -151,11 +153,15 @@ class Hermes(Backend):
         feed = await channel.subscribed(fetch.key)
         was_over = feed.last_over
         rows, whole = await self._read_back(fetch)
+        turns = feed.read(rows)
+        if turns and turns[-1].id not in (feed.last_over, feed.turn and feed.turn.id):
+            # Rows do not say whether their turn goes on, and they may be ahead of the events.
+            await channel.resume(fetch.key)
         if channel is not self._channel:
             raise NoEffect(f"The connection to {self.http.root} closed.")
         # Sent as news, the running turn's text takes deltas again if the store had let go of it.
         channel.sink(feed.running_turn())
-        return [TranscriptSnapshot(fetch.key, feed.history(feed.read(rows), was_over), whole)]
+        return [TranscriptSnapshot(fetch.key, feed.history(turns, was_over), whole)]
 
     async def _read_back(self, fetch: Fetch) -> tuple[list[Json], bool]:
         """Stored rows from the start of a turn, and whether they are all."""

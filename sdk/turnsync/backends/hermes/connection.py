@@ -151,7 +151,7 @@ class Connection:
                 each for each in answer.raw_headers if each[0].lower() in (b"location", b"retry-after")
             ]
             refused = httpx.Response(answer.status, headers=headers)
-            raise await self._http._refusal("GET", "/socket.io/", refused, changes_state=False)
+            raise await self._http.refusal("GET", "/socket.io/", refused, changes_state=False)
         if answer.connection and (transport := answer.connection.transport):
             self._watch(transport)
 

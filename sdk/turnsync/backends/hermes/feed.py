@@ -41,8 +41,9 @@ class Sent:
     found: str | None = None
 
     def mark(self, turns: Sequence[Turn]) -> None:
-        for turn in turns:
-            is_new = turn.id not in self.older and (second_in(turn.id) or 0) >= self.not_before
+        last_older = max((at for at, turn in enumerate(turns) if turn.id in self.older), default=-1)
+        for turn in turns[last_older + 1 :]:
+            is_new = last_older >= 0 or (second_in(turn.id) or 0) >= self.not_before
             if self.found is None and is_new and turn.prompt and turn.prompt.text == self.text:
                 self.found = turn.id
             if turn.id == self.found:
@@ -129,7 +130,7 @@ class Feed:
         if event in _ASKS:
             return facts + self._open(data, [tool for tool in turn.tools if not tool.done])
         if event == "message.delta":
-            news = turn.say(_piece(data["delta"]))
+            news = turn.say(values.piece(data["delta"]))
         elif event == "tool.started":
             news = turn.call(data["tool_call_id"], data)
         elif event == "tool.completed":
@@ -139,7 +140,7 @@ class Feed:
                 [key for key, each in self.requests.items() if each.call_id == data["tool_call_id"]]
             )
         else:
-            news = turn.think(_piece(data.get("text") or ""))
+            news = turn.think(values.piece(data.get("text") or ""))
         return facts + news if turn.prompt else facts
 
     def _open(self, data: Json, tools: Sequence[ToolPart]) -> list[Fact]:
@@ -192,7 +193,7 @@ class Feed:
             return []
         self.working = True
         self.started_at = wire.moment(data.get("runStartedAt")) or self.started_at
-        if self.turn and self.turn.prompt and self.turn.id == newest.id:
+        if self.turn and self.turn.id == newest.id:
             return []
 
         events = [(each["event"], wire.table(each.get("data"))) for each in data.get("events") or ()]
@@ -209,7 +210,8 @@ class Feed:
         else:
             self.starting = False
         self.turn = newest
-        self.started_at = self.started_at or (newest.prompt.created_at if newest.prompt else None)
+        if newest.prompt and newest.id != self.last_over:  # Else the run has no prompt of its own.
+            self.started_at = self.started_at or newest.prompt.created_at
         # Only the latest event of each kind is kept, in the place of the first, so order tells nothing.
         for event, payload in events:
             if event in _ASKS:
@@ -235,15 +237,6 @@ class Feed:
         for turn in turns:
             if self.turn and self.turn.prompt and self.turn.id == turn.id:
                 return messages + self.turn.messages(over=False)
-            is_over = (
-                turn is not turns[-1] or turn.id == was_over or (turn.ends_with_text and not self.working)
-            )
+            is_over = turn is not turns[-1] or turn.id == was_over or (turn.ends_with_text and not self.turn)
             messages += turn.messages(over=is_over)
         return messages
-
-
-def _piece(text: object) -> str:
-    """Not `wire.text`, which would spoil half an emoji."""
-    if not isinstance(text, str):
-        raise TypeError(f"expected text, not {type(text).__name__}")
-    return text

@@ -17,6 +17,7 @@ from turnsync.backends.hermes import values
 from turnsync.backends.wire import Json
 from turnsync.models import Message, Outcome, Part, ReasoningPart, Role, TextPart, ToolPart, ToolState
 from turnsync.store.facts import Delta, Fact, MessageUpdated, PartUpdated
+from turnsync.store.text import TextBuffer
 
 _BLANK_LINES = re.compile(r"\A\s*\n")
 _ID = re.compile(r"(\d+)-[0-9a-f]{8}-\d+(\.reply)?")
@@ -34,7 +35,7 @@ def second_in(message_id: str) -> int | None:
 
 
 class Turn:
-    """The methods that take news return it as facts. Text may come with half an emoji at either end."""
+    """The methods that take news return it as facts."""
 
     def __init__(self, session_id: str, prompt: Message | None = None) -> None:
         self.session_id = session_id
@@ -47,42 +48,36 @@ class Turn:
         """The server lost the text of this step, and may send it again."""
         self.tools: list[ToolPart] = []
         self._earlier: dict[str, Part] = {}
-        self._thought: list[str] = []
-        self._text: list[str] = []
+        self._thought = TextBuffer()
+        self._text = TextBuffer()
         self._blank = ""
         self._written_at: datetime | None = None
 
     @property
     def ends_with_text(self) -> bool:
-        return bool(self._text)
+        return self._text.length > 0
 
     def think(self, piece: str) -> list[Fact]:
-        if not piece:
-            return []
-        self._thought.append(piece)
-        if self._text:
-            return self._updates([self._reasoning_part(done=True)])
-        return self._grow(ReasoningPart, self._thought)
+        facts = self._grow(ReasoningPart, self._thought, piece)
+        return self._updates(self._reasoning(done=True)) if facts and self.ends_with_text else facts
 
     def say(self, piece: str) -> list[Fact]:
-        facts: list[Fact] = []
-        if not self._text:
-            # The server holds blank text over for the next step, and starts a step with blank lines.
-            piece, self._blank = self._blank + piece, ""
-            if not piece.strip():
-                self._blank = piece
-                return []
-            piece = _BLANK_LINES.sub("", piece)
-            facts = self._updates([self._reasoning_part(done=True)] if self._thought else [])
-        self._text.append(piece)
-        return facts + self._grow(TextPart, self._text) if piece else []
+        if self.ends_with_text:
+            return self._grow(TextPart, self._text, piece)
+        # The server holds blank text over for the next step, and starts a step with blank lines.
+        piece, self._blank = self._blank + piece, ""
+        if not piece.strip():
+            self._blank = piece
+            return []
+        facts = self._grow(TextPart, self._text, _BLANK_LINES.sub("", piece))
+        return facts and self._updates(self._reasoning(done=True)) + facts
 
     def call(self, call_id: object, call: Json, at: datetime | None = None) -> list[Fact]:
         tool = values.running_tool(self._part_id(ToolPart), call_id, call, at)
         step = [*self._step(done=True), tool]
         self._earlier |= {part.id: part for part in step}
         self.tools.append(tool)
-        self._thought, self._text = [], []
+        self._thought, self._text = TextBuffer(), TextBuffer()
         return self._updates(step)
 
     def finish_call(self, call_id: object, output: object, at: datetime | None = None) -> list[Fact]:
@@ -99,9 +94,9 @@ class Turn:
         if over:
             parts = [_stopped(part) for part in parts]
             # No outcome is stored. Empty parts stand where the store may hold text that the server lost.
-            outcome = Outcome.COMPLETED if self._text else Outcome.INTERRUPTED
-            if not self._text:
-                parts += [] if self._thought else [self._reasoning_part(done=True)]
+            outcome = Outcome.COMPLETED if self.ends_with_text else Outcome.INTERRUPTED
+            if not self.ends_with_text:
+                parts += [] if self._thought.length else [ReasoningPart(self._part_id(ReasoningPart))]
                 parts.append(TextPart(self._part_id(TextPart)))
         began = self.prompt.created_at if self.prompt else None
         reply = Message(self.reply_id, Role.ASSISTANT, tuple(parts), over, created_at=began)
@@ -110,14 +105,14 @@ class Turn:
         return [*asked, MessageUpdated(self.session_id, reply, outcome)]
 
     def read(self, row: Json, is_last: bool) -> None:
-        at, content = values.moment(row.get("timestamp")), wire.text(row.get("content"))
+        at, content = values.moment(row.get("timestamp")), values.piece(row.get("content") or "")
         if row["role"] == "tool":
             self.finish_call(row.get("tool_call_id"), content, at)
         elif row["role"] == "assistant":
             calls = row.get("tool_calls") or ()
             # In a snapshot, a row of blank text repeats the reasoning of the row after it.
             if content.strip() or calls or is_last:
-                self.think(wire.text(row.get("reasoning")))
+                self.think(values.piece(row.get("reasoning") or ""))
             self.say(content)
             for call in calls:
                 self.call(call.get("id"), call["function"], at)
@@ -128,21 +123,25 @@ class Turn:
     def _part_id(self, kind: type) -> str:
         return f"{self.reply_id}.{len(self.tools)}.{kind.__name__.removesuffix('Part').lower()}"
 
-    def _reasoning_part(self, *, done: bool) -> ReasoningPart:
-        return ReasoningPart(self._part_id(ReasoningPart), "".join(self._thought), done)
+    def _reasoning(self, *, done: bool) -> list[Part]:
+        thought = self._thought.whole()
+        return [ReasoningPart(self._part_id(ReasoningPart), thought, done)] if thought else []
 
     def _step(self, *, done: bool) -> list[Part]:
-        parts: list[Part] = [self._reasoning_part(done=done or bool(self._text))] if self._thought else []
-        return [*parts, TextPart(self._part_id(TextPart), "".join(self._text), done)] if self._text else parts
+        if not self.ends_with_text:
+            return self._reasoning(done=done)
+        return [*self._reasoning(done=True), TextPart(self._part_id(TextPart), self._text.whole(), done)]
 
-    def _grow(self, kind: type[TextPart | ReasoningPart], pieces: list[str]) -> list[Fact]:
-        part_id = self._part_id(kind)
-        delta = Delta(self.session_id, part_id, pieces[-1])
-        if len(pieces) > 1:
+    def _grow(self, kind: type[TextPart | ReasoningPart], text: TextBuffer, piece: str) -> list[Fact]:
+        is_open = text.length > 0
+        if not (piece := piece and text.append(piece)):
+            return []
+        delta = Delta(self.session_id, self._part_id(kind), piece)
+        if is_open:
             return [delta]
         if self.may_repeat:
-            return self._updates([kind(part_id, pieces[0], done=False)])
-        return [*self._updates([kind(part_id, done=False)]), delta]
+            return self._updates([kind(delta.part_id, piece, done=False)])
+        return [*self._updates([kind(delta.part_id, done=False)]), delta]
 
     def _updates(self, parts: Iterable[Part]) -> list[Fact]:
         return [PartUpdated(self.session_id, self.reply_id, part) for part in parts]

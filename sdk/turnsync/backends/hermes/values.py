@@ -32,6 +32,13 @@ def moment(epoch_seconds: object) -> datetime | None:
     return wire.moment((wire.number(epoch_seconds) or 0) * 1000)
 
 
+def piece(text: object) -> str:
+    """Not `wire.text`, which would spoil half an emoji whose other half is still to come."""
+    if not isinstance(text, str):
+        raise TypeError(f"expected text, not {type(text).__name__}")
+    return text
+
+
 def session_info(row: Json) -> SessionInfo:
     """`parent_session_id` is left out: it names the origin of a fork, which does not work on its behalf."""
     return SessionInfo(
