@@ -209,7 +209,7 @@ class AgentSession:
             if script["kind"] == "error" or self._calls[script["id"]] <= script.get("times", 1):
                 error = script["kind"]
             else:
-                script = script["then"]
+                script = self._script = script["then"]
         if self.aborted or error:
             said = "This operation was aborted" if self.aborted else scripts.ERROR_MESSAGE
             step |= {"stopReason": "error", "errorMessage": said}

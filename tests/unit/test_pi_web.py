@@ -81,10 +81,12 @@ def let_back(client, proxy):
     until(client, lambda: client.connection.resyncs > resyncs)
 
 
-def await_checks(proxy):
-    """Wait until the client has asked for the status a few more times."""
-    enough = proxy.count("GET", "/lifecycle") + 3
-    wait_for(lambda: proxy.count("GET", "/lifecycle") >= enough)
+def await_checks(server, proxy, sid):
+    """Cause routine status checks. They go one at a time, so the second shows that the first is answered."""
+    for _ in range(2):
+        asked = proxy.count("GET", "/lifecycle")
+        server.call(server.broadcast, {"type": "state_changed", "sessionId": sid})
+        wait_for(lambda asked=asked: proxy.count("GET", "/lifecycle") > asked)
 
 
 class TestRetry:
@@ -95,13 +97,13 @@ class TestRetry:
         events, turn = client.events(sid), client.retry(sid)
         until(client, lambda: [call.output for call in tools(client.messages(sid))] == ["so far"])
         assert server.call(server.sessions[sid].runtime)["isRunning"] is not server.old
-        await_checks(proxy)
+        await_checks(server, proxy, sid)
         client.resync()
         cut_off(client, proxy)
         server.log_size = 1
         server.post("/api/sessions/new")
         let_back(client, proxy)
-        await_checks(proxy)
+        await_checks(server, proxy, sid)
         assert client.sessions[sid].state == "working"
         with pytest.raises(turnsync.SessionBusy):
             client.retry(sid)
@@ -132,7 +134,7 @@ class TestRetry:
         events, prompt = client.events(sid), scripts.text()
         server.post("/api/session/retry", sessionId=sid)
         assert await_state(client, sid, "working").started_at
-        await_checks(proxy)
+        await_checks(server, proxy, sid)
         with pytest.raises(turnsync.SessionBusy, match="steer"):
             client.send(sid, "Faster", when_busy="steer")
         turn = client.send(sid, prompt)
@@ -160,7 +162,7 @@ class TestRetry:
         fail(client, sid, then := scripts.shell("wait tool"))
         events, turn = client.events(sid), client.retry(sid)
         server.model.gate("tool").wait_reached()
-        await_checks(proxy)
+        await_checks(server, proxy, sid)
         assert (client.sessions[sid].state, client.sessions[sid].status) == ("working", "idle")
         server.release_gates()
         assert turn.wait(PATIENCE).text == scripts.answer(then)
@@ -359,7 +361,7 @@ class TestDialogs:
             wait_for(lambda: len(server.sockets) == watched)
             let_back(client, proxy)
             await_state(client, sid, "waiting" if watched else "working")
-            await_checks(proxy)
+            await_checks(server, proxy, sid)
             assert len(client.sessions[sid].requests) == watched
 
 
@@ -372,16 +374,28 @@ class TestTurns:
         assert edges(client, events) == ["started", "completed"]
 
     @both_wires
-    def test_the_wait_for_a_providers_retry_shows_and_can_be_stopped(self, proxy, client, sid):
+    def test_the_wait_for_a_providers_retry_shows_and_can_be_stopped(self, server, proxy, client, sid):
         turn = client.send(sid, scripts.flaky(retry_after=PATIENCE * 2))
         await_state(client, sid, "retrying")
-        await_checks(proxy)
+        await_checks(server, proxy, sid)
         assert (client.sessions[sid].retry.attempt, client.sessions[sid].retry.reason) == (
             1,
             "503: overloaded",
         )
         turn.abort()
         assert turn.wait(PATIENCE).outcome == "aborted"
+
+    def test_a_failed_attempt_is_not_the_outcome_when_the_frames_after_it_are_lost(self, server, client, sid):
+        prompt, lost = scripts.flaky(retry_after=0), []
+
+        def from_the_retry_on(frame):
+            if lost or frame.get("event", {}).get("type") == "auto_retry_start":
+                lost.append(frame)
+            return lost
+
+        server.withhold, server.log_size = from_the_retry_on, 1
+        result = client.send(sid, prompt).wait(PATIENCE)
+        assert (result.outcome, result.text) == ("completed", scripts.answer(prompt))
 
     @both_wires
     def test_a_turn_goes_on_through_a_compaction_that_takes_its_prompt(self, client, sid):
@@ -444,9 +458,9 @@ class TestSessions:
         assert client.connection.server_version == "0.6.1"
 
     @both_wires
-    def test_a_first_turn_stays_working_although_the_list_lacks_it(self, proxy, client, sid):
+    def test_a_first_turn_stays_working_although_the_list_lacks_it(self, server, proxy, client, sid):
         half_way(client, sid)
-        await_checks(proxy)
+        await_checks(server, proxy, sid)
         client.resync()
         assert client.sessions[sid].state == "working"
 

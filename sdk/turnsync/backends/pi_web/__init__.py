@@ -58,7 +58,7 @@ class PiWeb(Backend):
         self._directories = dict.fromkeys(filter(None, [settings.directory]))
         self._unlisted: set[str] = set()
         """A session is listed only once its first answer is stored."""
-        self._retrying: set[str] = set()
+        self._working: set[str] = set()
 
     async def recognise(self) -> bool:
         if not {"tokenRequired", "sessionId", "runtime"} <= (await self.http.probe("/api/state")).keys():
@@ -152,15 +152,14 @@ class PiWeb(Backend):
         if (loaded := await self._loaded()) is None:
             rows = await self._listed()
             # The list hides a Retry, but the session's own state does not.
-            to_ask = self._unlisted | self._retrying | self._frames.unreported()
+            to_ask = self._unlisted | self._working | self._frames.unreported()
             to_ask |= {key for key, row in rows.items() if fetch.reconcile and row["runtime"]["loaded"]}
         else:
             signs = ("isStreaming", "isCompacting", "workLeases")
             rows, to_ask = {}, {key for key, row in loaded.items() if any(map(row.get, signs))}
         rows |= {state["sessionId"]: state for state in await self._states(to_ask)}
         running = {key: work for key, row in rows.items() if (work := values.running(row))}
-        self._retrying -= to_ask
-        self._retrying |= {key for key in running if not rows[key]["runtime"]["isRunning"]}
+        self._working = (self._working - to_ask) | running.keys()
         return [StatusSnapshot("", running)]
 
     async def fetch_requests(self, fetch: Fetch) -> Snapshots:
@@ -203,7 +202,7 @@ class PiWeb(Backend):
     async def send(self, session: Session, prompt: Prompt) -> None:
         if prompt.continuation:
             await self._call("POST", "/api/session/retry", session.id)
-            self._retrying.add(session.id)
+            self._working.add(session.id)
             return
         if prompt.steer and not self._frames.can_steer(session.id):
             raise SessionBusy(f"pi-web cannot steer the Retry in session {session.id!r}. Queue the prompt.")
