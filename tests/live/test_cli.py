@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.contract.conftest import HARNESSES
 from tests.rig import scripts
 from tests.terminal import Running, run
 
@@ -102,3 +103,37 @@ def test_a_prompt_is_withdrawn_when_its_turn_is_aborted_elsewhere(server):
         assert command.wait() == 3
         command.expect("That request is gone")
     assert not Path(server.directory, "dead").exists()
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("kind", HARNESSES, ids=lambda kind: kind.name)
+def test_every_kind_of_server_needs_only_its_url_and_credentials(kind, tmp_path):
+    with kind() as harness:
+        given = harness.options.keys() & {"username", "password", "token"}
+        variables = {f"TURNSYNC_{name.upper()}": harness.options[name] for name in given}
+        variables["HOME"] = str(tmp_path)
+        case = harness.case("text")
+        result = run("ask", harness.url, case.prompt, **variables)
+        assert (result.returncode, result.stdout) == (0, case.answer + "\n"), result.stderr
+        session_id = result.stderr.split()[-1]
+        listed = json.loads(run("status", harness.url, "--json", **variables).stdout)
+        assert {each["id"]: each["state"] for each in listed}[session_id] == "idle"
+
+        # Some servers are polled, so the turn is held open until the watch has seen it.
+        asks = "approval" not in harness.lacks
+        case = harness.case("approval" if asks else "gated")
+        with Running("watch", harness.url, **variables) as watch:
+            watch.expect(f"idle +{session_id}")
+            with Running(
+                "ask", harness.url, case.prompt, "-s", session_id, size=(100, 40), **variables
+            ) as command:
+                watch.expect(f"{'waiting' if asks else 'working'} +{session_id}")
+                if asks:
+                    command.expect(r"Allow\?.*: ")
+                    assert not case.has_run()
+                    command.type("y\n")
+                else:
+                    case.release()
+                assert command.wait() == 0, command.text
+            assert not asks or case.has_run()
+            watch.expect(f"completed +{session_id}")
