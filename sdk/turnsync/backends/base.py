@@ -134,6 +134,10 @@ class Backend(ABC):
     @abstractmethod
     async def create_session(self, title: str | None, directory: str | None) -> SessionInfo: ...
 
+    async def create_successor(self, stalled: Session) -> SessionInfo:
+        """A fresh session that can take a stalled one's prompt."""
+        return await self.create_session(stalled.title or None, stalled.directory)
+
     def check(self, prompt: Prompt) -> None:  # noqa: B027
         """Raise ValueError if the prompt cannot be sent as it is, before it is held."""
 

@@ -35,11 +35,19 @@ class Traits:
     """Seconds between polls, where the stream does not announce every session."""
     streams_status: bool = True
     """False where the stream only hints (`Outdated`), and status always comes from snapshots."""
+    answers_in_order: bool = False
+    """Status answers travel on the stream, in its order, so no snapshot is ever ahead of it."""
     echoes_prompt_id: bool = True
     """False where our prompt can only be recognised by its text."""
     has_todos: bool = False
+    retries_stalls: bool = False
+    """The server retries a stalled run itself, and tells only the stream. Lost frames may hide that."""
     retries_in_place: bool = False
     """A retry adds no message of its own: its steps join the turn that failed."""
+
+    @property
+    def stream_can_lag(self) -> bool:
+        return self.streams_status and not self.answers_in_order
 
 
 @frozen

@@ -67,10 +67,10 @@ def on_snapshot(mirror: Mirror, record: Record, snapshot: TranscriptSnapshot, fe
 
 def _note_unheard_ends(mirror: Mirror, record: Record, changed: list[Entry]) -> None:
     """The stream may yet replay a turn that the transcript already shows to be over."""
-    live = set(record.live.entries if record.live else ())
-    if step := next((each for each in reversed(changed) if each.is_last_step and each not in live), None):
-        record.ahead = mirror.traits.streams_status
-        turns.note_past(record, step)
+    if step := next((each for each in reversed(changed) if each.is_last_step), None):
+        record.ahead = mirror.traits.stream_can_lag
+        if not (record.live and step in record.live.entries):
+            turns.note_past(record, step)
 
 
 def _regroup(mirror: Mirror, record: Record, log: Log) -> None:
@@ -122,6 +122,8 @@ def _share(turn: list[Entry], owners: list[Run], anchors: dict[Entry, Run]) -> N
 
 def _could_be(record: Record, run: Run, turn: list[Entry], follows_known: bool) -> bool:
     """Whether a run of which no message was seen is the one that wrote these."""
+    if any(each.run is run and each.resumes and turn[-1].born > each.born for each in record.tickets):
+        return True
     if not run.seen_working and any(each.run is run and each.text for each in record.tickets):
         return False
     if follows_known:
@@ -136,28 +138,29 @@ def _could_be(record: Record, run: Run, turn: list[Entry], follows_known: bool) 
 def _unseen_run(mirror: Mirror, record: Record, turn: list[Entry], before: Run | None) -> Run | None:
     if last_step(turn) is None and not turn[0].is_prompt:
         return None
-    record.ahead = mirror.traits.streams_status
+    log = record.open_log()
+    record.ahead = mirror.traits.stream_can_lag
     if before and before is record.live:
         # The session never stopped working as far as we saw, so the new run inherits its status.
         turns.close_run(mirror, record, EndReason.NEXT_TURN)
-        before.tail_after = 0
+        before.tail_after = log.stale
         run = turns.begin(mirror, record, turn)
         record.tick = mirror.tick
         run.seen_working, run.in_execution = True, before.in_execution
         run.error, before.error = before.error, None
         mirror.check(record)
         return run
-    if turn[-1] is record.open_log().last:
+    if before and not before.looks_whole:
+        before.claim = before.error = None  # They may have been about this turn.
+    if turn[-1] is log.last:
         # A closed step is not yet an end: the server may still call the session busy for it.
         asking = mirror.fetches.has(FetchKind.STATUS, record.scope or "")
         if record.live or not (turn[-1].ends or (has_stopped(turn[-1]) and not asking)):
             mirror.check(record)
             return None
-    if before and not before.looks_whole:
-        before.claim = before.error = None  # They may have been about this turn.
-    return Run(
-        mirror.wall(mirror.now), mirror.tick, entries=turn, reason=EndReason.SNAPSHOT, ended_at=mirror.now
-    )
+    run = Run(mirror.wall(mirror.now), mirror.tick, entries=turn, reason=EndReason.SNAPSHOT)
+    run.ended_at, run.tail_after = mirror.now, log.stale
+    return run
 
 
 def _mark_leftovers(mirror: Mirror, record: Record, log: Log, count: int, fetch: Fetch) -> None:

@@ -101,7 +101,11 @@ class Log:
             elif entry.provisional:
                 stored = entry.info.role in new_roles and (entry.info.done or entry not in running)
                 (gone if stored else following.setdefault(None if trailing else anchor, [])).append(entry)
-            elif trailing and (entry.born > asked or snapshot.may_lag or entry in running):
+            elif trailing and (
+                entry.born > asked
+                or snapshot.may_lag
+                or (entry in running and not _was_replaced(entry, snapshot))
+            ):
                 following.setdefault(None, []).append(entry)
             else:
                 gone.append(entry)
@@ -153,3 +157,10 @@ class Log:
         if message.done and not entry.has_open_parts:
             entry.set_interrupted(False)
         return entry
+
+
+def _was_replaced(entry: Entry, snapshot: TranscriptSnapshot) -> bool:
+    """Steps never overlap, so a step that is missing although a later one is stored was discarded."""
+    steps = (news.message for news in reversed(snapshot.messages) if news.message.role is Role.ASSISTANT)
+    began, later = entry.info.created_at, next((step.created_at for step in steps), None)
+    return entry.is_step and began is not None and later is not None and began < later

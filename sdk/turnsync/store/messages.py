@@ -157,7 +157,7 @@ def review_last_step(mirror: Mirror, record: Record, run: Run, *, fetched: bool)
     if last is None or not (last.ends or has_stopped(last)):
         return
     if run.unreported and (last.ends or last.is_last_step) and (fetched or not run.in_execution):
-        record.tick, record.ahead = mirror.next_tick(), mirror.traits.streams_status
+        record.tick, record.ahead = mirror.next_tick(), mirror.traits.stream_can_lag
         turns.end(mirror, record, EndReason.LAST_STEP)
     elif run.start_by is not None:
         run.start_by = None

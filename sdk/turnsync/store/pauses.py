@@ -2,10 +2,11 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime, timedelta
+from itertools import takewhile
 
 from attrs import evolve, frozen
 
-from turnsync.models import Outcome, Request, ToolPart, ToolState
+from turnsync.models import EndReason, Outcome, Request, Role, ToolPart, ToolState
 from turnsync.store.facts import (
     Ending,
     MessageUpdated,
@@ -19,6 +20,7 @@ from turnsync.store.fetches import Fetch, FetchKind
 from turnsync.store.folding import fold, split_legs
 from turnsync.store.legs import Gate, GateState, Ledger, Leg, Listing, Seen, answer_id
 from turnsync.store.mirror import Mirror, Record
+from turnsync.store.runs import Run
 from turnsync.store.turns import mark_interrupted
 
 RESUMES_WITHIN = timedelta(seconds=8)
@@ -240,17 +242,20 @@ def _on_ledger(mirror: Mirror, ledger: Ledger, fetch: Fetch) -> Iterator[Snapsho
         return
     reading = read(ledger, seen.over)
     seen.written_at = seen.written_at if lags else written_at
+    # Locks that outlast a turn's end keep that turn working, but do not begin one.
+    running = reading.running if record.live or not reading.standing.ending else None
     # Work is reported before its messages, or they would be taken for the remains of a dead turn.
-    if not for_transcript or (reading.running and not record.live):
+    if not for_transcript or (running and not record.live):
         standing = reading.standing
         if standing.ending or seen.over == reading.turn_id:
             seen.over = reading.turn_id if standing.ending else None
         seen.resuming = standing.resuming
         seen.answerable = frozenset(() if standing.executing else (each.id for each in reading.requests))
         _revive(record, reading)
-        yield StatusSnapshot(session_id, {session_id: reading.running} if reading.running else {})
+        yield StatusSnapshot(session_id, {session_id: running} if running else {})
         yield RequestsSnapshot(session_id, reading.requests)
     if for_transcript:
+        _claim_unseen(mirror, record, reading, fetch)
         yield TranscriptSnapshot(session_id, reading.messages, may_lag=reading.running is not None)
         held = record.log.by_id if record.log else {}
         ended = [held[news.message.id] for news in reading.messages if news.ends and news.message.id in held]
@@ -265,6 +270,20 @@ def _revive(record: Record, reading: Reading) -> None:
             if entry and entry.ends and not news.ends:
                 entry.ends = record.settled_at = None
                 entry.set_interrupted(False)
+
+
+def _claim_unseen(mirror: Mirror, record: Record, reading: Reading, fetch: Fetch) -> None:
+    """Whole turns can pass between two readings. Given a run for the first, the rest are found from it."""
+    log = record.log
+    if log is None or not (record.loaded or log.verified) or record.tickets:
+        return
+    unseen = [*takewhile(lambda news: news.message.id not in log.by_id, reversed(reading.messages))]
+    if not unseen or unseen[-1].message.role is not Role.USER or any(run.entries for run in record.runs):
+        return
+    if not record.runs:
+        run = Run(mirror.wall(mirror.now), mirror.tick, reason=EndReason.SNAPSHOT, ended_at=mirror.now)
+        record.runs = (run,)
+    record.runs[0].entries = [log.add(unseen[-1].message, fetch.tick)]
 
 
 def _on_listing(mirror: Mirror, listing: Listing, fetch: Fetch) -> Iterator[Snapshot]:

@@ -60,6 +60,8 @@ class Reconciler:
         mirror.fetches.want(FetchKind.SESSIONS, "", whole=True, reconcile=True)
         self._asked = set()
         for record in mirror.records.values():
+            if record.live and frames_lost and mirror.traits.retries_stalls:
+                record.live.eventful = True
             if record.log and frames_lost:
                 record.log.mark_stale(mirror.next_tick(), holes=True)
             if record.runs or record.in_use:
@@ -140,6 +142,7 @@ class Reconciler:
 
         if by_poll and mirror.streaming and mirror.traits.scope is Scope.SESSION:
             scopes = {record.id for record in moved_on[: mirror.traits.max_scopes]}
+            scopes.update(record.id for record in mirror.records.values() if _needs_asking(record))
         else:
             scopes = self._scopes_worth_asking()
         for scope in scopes:
@@ -190,3 +193,8 @@ class Reconciler:
                 status.check_failed(mirror, record, fetch)
         if any(record.live for record in concerned.values()):
             mirror.fetches.want(FetchKind.REQUESTS, scope, reconcile=fetch.reconcile)
+
+
+def _needs_asking(record: Record) -> bool:
+    """No frame tells when background work is over, or when an unconfirmed session can be confirmed."""
+    return bool(record.info.background_pending) or (record.watched and not record.confirmed)

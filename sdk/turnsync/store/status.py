@@ -148,7 +148,7 @@ def _confirm_working(mirror: Mirror, record: Record, running: Running, fetch: Fe
         _expect_stream(mirror, record)
     elif news or fetch.reconcile:
         record.stream_says_working = True
-        record.ahead |= not mirror.streaming and mirror.traits.streams_status
+        record.ahead |= not mirror.streaming and mirror.traits.stream_can_lag
     _work(mirror, record, running)
     record.confirmed_at, record.last_check_at = mirror.now, None
     if news:
@@ -165,7 +165,7 @@ def _confirm_at_rest(mirror: Mirror, record: Record, fetch: Fetch) -> None:
 
 
 def _overrule(mirror: Mirror, record: Record, run: Run, fetch: Fetch) -> None:
-    record.ahead = mirror.traits.streams_status
+    record.ahead = mirror.traits.stream_can_lag
     if record.stream_says_working and _can_be_late(mirror, fetch):
         _expect_stream(mirror, record)
     else:
@@ -177,7 +177,7 @@ def _overrule(mirror: Mirror, record: Record, run: Run, fetch: Fetch) -> None:
 
 
 def _can_be_late(mirror: Mirror, fetch: Fetch) -> bool:
-    return mirror.streaming and mirror.traits.streams_status and not fetch.reconcile
+    return mirror.streaming and mirror.traits.stream_can_lag and not fetch.reconcile
 
 
 def _expect_stream(mirror: Mirror, record: Record) -> None:

@@ -119,7 +119,8 @@ def _looks_whole(record: Record, run: Run) -> bool:
     if (record.log and record.log.stale) or any(entry.has_open_parts for entry in run.entries):
         return False
     stopped = run.claim is not None and run.claim.outcome is not Outcome.COMPLETED
-    return stopped or not run.entries or not run.has_open_work
+    is_awaited = any(ticket.run is run for ticket in record.tickets)
+    return stopped or not (run.entries or is_awaited) or not run.has_open_work
 
 
 def abandon(mirror: Mirror, record: Record, reason: EndReason, ending: Ending) -> None:
@@ -200,6 +201,8 @@ def _finish(mirror: Mirror, record: Record, run: Run, reason: EndReason) -> None
 
 def _was_never_stored(record: Record, ticket: Ticket, run: Run, ending: Ending) -> bool:
     """A server that keeps messages has none of this run, so the run was the tail end of an earlier turn."""
+    if run.in_execution and run.born > ticket.born:
+        return False  # It was seen to start after the prompt, which was a command that leaves no message.
     keeps_messages = record.log is not None and bool(record.log.entries)
     return bool(ticket.text) and keeps_messages and not run.entries and ending.outcome is Outcome.COMPLETED
 
