@@ -7,6 +7,7 @@ import nbformat
 import pytest
 from playwright.sync_api import expect
 
+from tests.notebooks import EXAMPLE
 from turnsync.testing import ScriptedServer
 
 pytestmark = [pytest.mark.browser, pytest.mark.timeout(300)]
@@ -46,6 +47,13 @@ class Lab:
             "async ([name, options]) => { await jupyterapp.commands.execute(name, options) }",
             [name, arguments],
         )
+
+    def execute(self, code, *, wait):
+        script = """async ([code, wait]) => {
+            const run = jupyterapp.shell.currentWidget.sessionContext.session.kernel.requestExecute({code})
+            return wait ? (await run.done).content.status : "ok"
+        }"""
+        assert self.page.evaluate(script, [code, wait]) == "ok"
 
     def save(self):
         self.page.evaluate("jupyterapp.shell.currentWidget.context.save()")
@@ -133,13 +141,19 @@ def test_the_monitor_updates_while_a_cell_waits(lab, server):
     source = f"import turnsync\nclient = turnsync.connect({server.url!r})\ndisplay(turnsync.monitor(client))"
     lab.open(source)
     expect(lab.row("Review")).to_contain_text("idle")
-    lab.page.evaluate(
-        "code => { jupyterapp.shell.currentWidget.sessionContext.session.kernel.requestExecute({code}) }",
-        f"client.send({session_id!r}, 'Go').wait()",
-    )
+    lab.execute(f"client.send({session_id!r}, 'Go').wait()", wait=False)
     turn = server.next_turn()
     turn.retrying("Rate limited", delay=60)
     expect(lab.row("Review")).to_contain_text("retrying")
+
+
+def test_the_example_ends_with_an_approval_to_click(lab, screenshot):
+    cells = nbformat.read(EXAMPLE, as_version=4).cells
+    lab.open(*(cell.source for cell in cells if cell.cell_type == "code"))
+    lab.click("Approve")
+    expect(lab.row("Clean up")).to_contain_text("idle")
+    screenshot(lab.page, "notebook-example")
+    lab.execute("assert turn.wait().text == 'I removed the build directory.'", wait=True)
 
 
 def test_markup_from_the_server_shows_as_text(lab, server, screenshot):

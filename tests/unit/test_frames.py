@@ -8,13 +8,6 @@ import pytest
 import turnsync
 from tests.clients import await_state
 from turnsync import Message, Outcome, Role, Session, Tokens, Transcript, TurnResult, to_pandas
-from turnsync.testing import ScriptedServer
-
-
-@pytest.fixture
-def server():
-    with ScriptedServer(manual=True) as server:
-        yield server
 
 
 def test_sessions_become_one_row_each(server, connect):

@@ -25,7 +25,6 @@ from turnsync import (
     TurnResult,
 )
 from turnsync.display import html_sessions
-from turnsync.testing import ScriptedServer
 
 EVIL = "\"'><script onload=x>\x1b[2J\u202e\ud83d"
 SHOWN = "\"'><script onload=x>\\x1b[2J\\u202e\\ud83d"
@@ -67,12 +66,6 @@ class Page(HTMLParser):
 
 def said(*parts, **fields):
     return Message("m", Role.ASSISTANT, parts, **fields)
-
-
-@pytest.fixture
-def server():
-    with ScriptedServer(manual=True) as server:
-        yield server
 
 
 @pytest.mark.parametrize(

@@ -8,26 +8,14 @@ import ipywidgets
 import pytest
 
 import turnsync
-from tests.clients import read_until
+from tests.clients import await_state, read_until
 from tests.notebooks import MonitorView
 from tests.rig.process import wait_for
 from turnsync import Session, State
 from turnsync.display import html_sessions
 from turnsync.display.timeline import Timeline
-from turnsync.testing import ScriptedServer
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
-
-
-@pytest.fixture
-def server():
-    with ScriptedServer(manual=True) as server:
-        yield server
-
-
-@pytest.fixture
-def client(server, connect):
-    return connect(server.url)
 
 
 @pytest.fixture
@@ -124,6 +112,17 @@ def test_text_deltas_cause_no_redraw(server, client, turn, monkeypatch):
     server.rename_session(turn.session_id, "Renamed")
     view.shows("Renamed")
     assert table.call_count < 10
+
+
+def test_the_timeline_catches_up_after_missing_events(server, client, turn, monkeypatch):
+    await_state(client, turn.session_id, "working")
+    monkeypatch.setattr("turnsync.client.subscriptions.QUEUE_SIZE", 1)
+    monitor = MonitorView(client).monitor
+    with monitor._timeline_lock:
+        await_state(client, server.create_session("Holds up the subscriber"), "idle")
+        turn.finish()
+        await_state(client, server.create_session("Pushes the end out of the queue"), "idle")
+    wait_for(lambda: not monitor._timeline.moving, what="the span to end")
 
 
 def test_closing_takes_the_buttons_away_and_leaves_the_client(client, view, turn):

@@ -20,6 +20,7 @@ _NOTICES = {
     ConnectionState.POLLING: "The event stream is not getting through, so changes arrive late.",
     ConnectionState.RECONNECTING: "The server is out of reach. These are the last known states.",
     ConnectionState.FAILED: "The client has stopped. Connect again.",
+    ConnectionState.CLOSED: "The client is closed, so this no longer follows the server.",
 }
 
 

@@ -34,7 +34,8 @@ class RequestForm:
         self._client, self._request, self._complete = client, request, complete
         self._buttons: list[Any] = []
         self._inputs: list[tuple[Any, Any]] = []
-        self._note = ipywidgets.HTML()
+        self._note = ipywidgets.HTML(layout={"margin": "0 8px"})
+        self._say("A click takes effect once no cell is running.")
         name = f"<b>{markup.line(session.title or session.id)}</b>"
         if request.kind is RequestKind.PERMISSION:
             rows = [_html(markup.head(name, markup.muted("asks to use")) + html_sessions.request(request))]
