@@ -3,12 +3,14 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from aiohttp import web
 
 import turnsync
 from tests.clients import PATIENCE, await_state, until
 from tests.rig import scripts
 from tests.rig.hermes import TOKEN
 from tests.rig.hermes_agent import Gate, ScriptedStudio
+from tests.rig.process import wait_for
 
 
 @pytest.fixture
@@ -102,6 +104,23 @@ def test_a_prompt_that_the_server_refuses_fails_with_its_reason(studio, client):
     studio.on_run = lambda socket, session_id, **_: studio.send([socket], session_id, "run.failed", refusal)
     result = client.send("s", "Go").wait(PATIENCE)
     assert (result.outcome, result.text, result.error) == ("failed", "", refusal["error"])
+
+
+def test_a_turn_that_ends_before_its_snapshot_waits_for_its_text(studio, client):
+    history, refusals = "/api/hermes/sessions/conversations/s/messages/paginated", []
+
+    def answer_at_once(socket, session_id, input, **_):
+        studio.routes[history] = lambda: refusals.append(1) or web.Response(status=503)
+        studio.prompt("s", input, socket)
+        studio.publish("s", "run.started")
+        studio.publish("s", "message.delta", delta="Quick")
+        studio.publish("s", "run.completed")
+
+    studio.on_run = answer_at_once
+    turn = client.send("s", "Go")
+    wait_for(lambda: len(refusals) > 1 or turn.result)
+    studio.routes.clear()
+    assert turn.wait(PATIENCE).text == "Quick"
 
 
 def test_a_failed_turn_stays_its_own_turn_in_the_history(studio, client):

@@ -47,7 +47,7 @@ _SIGNS_OF_RECEIPT = ("usage.updated", "run.started", "run.queued", "run.failed")
 
 class Hermes(Backend):
     name = "hermes"
-    traits = Traits(scope=Scope.SESSION, max_scopes=20, poll_every=2.0)
+    traits = Traits(scope=Scope.SESSION, max_scopes=20, poll_every=2.0, answers_in_order=True)
     heartbeat = 25.0
     greeting_timeout = 10.0
     can_poll = False

@@ -49,6 +49,7 @@ class Connection:
         self._loop = asyncio.get_running_loop()
         self._inbox: asyncio.Queue[tuple[str, Any]] = asyncio.Queue()
         self._transport: asyncio.Transport | None = None
+        self._handshake: aiohttp.ClientResponse | None = None
         self._watchdog: asyncio.TimerHandle | None = None
         self._heard_at = 0.0
         self._failure: Exception | None = None
@@ -118,6 +119,8 @@ class Connection:
             if reader := self._client.eio.read_loop_task:
                 await asyncio.wait([reader], timeout=_CLOSE_TIMEOUT)
         finally:
+            if self._handshake:
+                self._handshake.close()
             await self._session.close()
 
     def _http_session(self) -> aiohttp.ClientSession:
@@ -145,8 +148,8 @@ class Connection:
 
     async def _on_handshake(self, answer: aiohttp.ClientResponse) -> None:
         """Raising here is what keeps aiohttp from following a redirect."""
+        self._handshake = answer
         if answer.status >= 300:
-            answer.close()
             headers = [
                 each for each in answer.raw_headers if each[0].lower() in (b"location", b"retry-after")
             ]
