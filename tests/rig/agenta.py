@@ -243,7 +243,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _serve(self):
         owner, url = self.server.owner, urlsplit(self.path)
-        body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
+        length = int(self.headers.get("Content-Length", 0))
+        # A request that was cut short fails to parse, which ends its connection.
+        body = json.loads(self.rfile.read(length)) if length else {}
         with owner.lock:
             owner.requests.append((self.command, url.path, body))
             status, answer = self._answer(owner, url, body)

@@ -3,6 +3,7 @@
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from attrs import evolve
 
 from turnsync import Message, Request, RequestKind, Role, TextPart, ToolPart, ToolState, TurnEnded
 from turnsync.store import FetchKind, Store, pauses
@@ -105,6 +106,22 @@ def test_messages_that_the_server_has_removed_are_removed():
     later = leg("c", 40, TextPart("u", "Hi."), prompt="Hello", end=41)
     mirrored = Mirrored().show(FINISHED).show(ledger(42, later))
     assert [each.text for each in mirrored.messages] == ["Hello", "Hi."]
+
+
+@pytest.mark.parametrize("third_runs", [False, True])
+def test_turns_that_passed_between_two_readings_each_end_once(third_runs):
+    second = evolve(leg("c", 40, prompt="Break", end=41), error="Broken.")
+    third = leg("d", 42, TextPart("u", "Hi."), prompt="Hello", end=None if third_runs else 43)
+    mirrored = Mirrored().show(FINISHED)
+    mirrored.show(ledger(44, *FINISHED.legs, second, third, gates=FINISHED.gates, running=third_runs))
+    assert [each.outcome for each in mirrored.ends] == ["failed", "completed"][: 2 - third_runs]
+    assert mirrored.session.state == ("working" if third_runs else "idle")
+    assert mirrored.session.started_at == (at(42) if third_runs else None)
+
+
+def test_locks_that_outlast_a_finished_turn_begin_no_other():
+    mirrored = Mirrored().show(FINISHED).show(ledger(33, *FINISHED.legs, running=True)).show(FINISHED)
+    assert mirrored.ends == []
 
 
 def test_an_answer_that_never_resumes_fails_its_turn_and_says_so():
