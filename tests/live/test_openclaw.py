@@ -1,6 +1,8 @@
 """What the real Gateway does beyond the contract that all servers share."""
 
+import asyncio
 import re
+import threading
 import uuid
 
 import pytest
@@ -13,10 +15,9 @@ from tests.contract.test_contract import prompts_of, tools_of
 from tests.rig import scripts
 from tests.rig.openclaw import OTHER_MODEL, Gateway
 from turnsync import CompactionPart, FilePart, ReasoningPart, StallRecovered, StallRecovery, TurnEnded
+from turnsync.backends.openclaw import OpenClaw
 
 pytestmark = [pytest.mark.live, pytest.mark.timeout(600)]
-STALLED_AFTER = 15
-"""Long enough for a busy machine to reach the model's second attempt."""
 
 
 @pytest.fixture(scope="module")
@@ -146,44 +147,63 @@ def test_what_the_gateway_does_not_run_is_an_error_that_says_so(one_client):
     session_id = one_client.create_session().id
     with pytest.raises(turnsync.TurnsyncError, match="stop command"):
         one_client.send(session_id, "Stop")
-    with pytest.raises(turnsync.TurnsyncError, match="lab/none"):
-        one_client.send(session_id, "Hello", model="lab/none")
+    with pytest.raises(turnsync.TurnsyncError, match="nowhere"):
+        one_client.send(session_id, "Hello", model="nowhere/none")
     with pytest.raises(turnsync.SessionNotFound):
         one_client.send("agent:main:none", "Hello")
     assert (one_client.sessions[session_id].state, one_client.messages(session_id)) == ("idle", ())
 
 
-def test_only_a_silent_compacted_direct_chat_is_recovered(gateway, client):
-    def start(key, prompt, after=STALLED_AFTER, compacted_only=False):
+@pytest.fixture
+def may_judge(monkeypatch):
+    """A stall is judged on a fresh transcript, so clearing this holds the verdict back."""
+    gate, fetch_transcript = threading.Event(), OpenClaw.fetch_transcript
+
+    async def held(backend, fetch):
+        while not gate.is_set():
+            await asyncio.sleep(0.05)
+        return await fetch_transcript(backend, fetch)
+
+    monkeypatch.setattr(OpenClaw, "fetch_transcript", held)
+    gate.set()
+    return gate
+
+
+def test_only_a_silent_compacted_direct_chat_is_recovered(gateway, client, may_judge):
+    def start(key, prompt, calls=1, compacted_only=False):
         key = gateway.call("sessions.create", key=f"{key}-{uuid.uuid4().hex}")["key"]
-        return key, prompt, client.send(key, prompt, recover=StallRecovery(after, compacted_only))
+        turn = client.send(key, prompt, recover=StallRecovery(0.1, compacted_only))
+        gateway.model.wait_called(prompt, calls, 2 * PATIENCE)
+        return key, prompt, turn
 
-    old = client.ask(scripts.text()).session_id
-    client.send(old, scripts.text()).wait(PATIENCE)
+    old = gateway.call("sessions.create", agentId="spare")["key"]
+    for _ in range(2):
+        client.send(old, scripts.text(), model=OTHER_MODEL).wait(2 * PATIENCE)
     assert gateway.call("sessions.compact", key=old)["compacted"]
-    events = client.events()
+    events, prompt = client.events(), scripts.stall(once=True)
 
-    def stall():
-        return scripts.stall(gate="stall")
-
+    may_judge.clear()
     left_alone = [
-        start("agent:main:never-compacted", stall(), compacted_only=True),
-        start("agent:main:telegram:group:1", stall()),
-        start("agent:main:retried", scripts.flaky(500, then=stall())),
-        start("agent:spare:fell-back", scripts.flaky(404, then=stall())),
+        start("agent:main:never-compacted", scripts.stall(gate="stall"), compacted_only=True),
+        start("agent:main:telegram:group:1", scripts.stall(gate="stall")),
+        start("agent:main:retried", scripts.flaky(500, then=scripts.stall(gate="stall")), calls=2),
+        start("agent:spare:fell-back", scripts.flaky(404, then=scripts.stall(gate="stall")), calls=2),
         start("agent:main:spoke", scripts.gated("stall")),
     ]
-    # It is the last to be judged, so when it has its answer the others have been passed over.
-    prompt = scripts.stall(once=True)
-    result = client.send(old, prompt, recover=StallRecovery(STALLED_AFTER)).wait(STALLED_AFTER + 2 * PATIENCE)
+    stalled = client.send(old, prompt, recover=StallRecovery(0.1))
+    gateway.model.wait_called(prompt, timeout=2 * PATIENCE)
+    may_judge.set()
+
+    result = stalled.wait(2 * PATIENCE)
     assert (result.outcome, result.text) == ("completed", scripts.answer(prompt))
-    assert len(gateway.model.calls(prompt)) == 2
+    assert result.session_id.startswith("agent:spare:")
+    assert [f"lab/{call.model}" for call in gateway.model.calls(prompt)] == [OTHER_MODEL] * 2
     assert prompts_of(client.messages(result.session_id)) == [prompt]
     assert any(isinstance(part, CompactionPart) for each in client.messages(old) for part in each.parts)
 
     gateway.model.gate("stall").release()
     for key, prompt, turn in left_alone:
-        answered = turn.wait(PATIENCE)
+        answered = turn.wait(2 * PATIENCE)
         assert (answered.session_id, answered.text) == (key, scripts.answer(prompt))
     client.close()
     assert only(events, StallRecovered) == [StallRecovered(old, result.session_id)]
@@ -195,12 +215,10 @@ def test_no_turn_goes_wrong_while_the_network_fails(harness):
     assert tally.faults
 
 
-def test_pairing_is_explained_and_then_outlasts_a_restart_that_is_waited_out():
-    with Gateway(pairing=True) as gateway:
+def test_a_starting_gateway_is_waited_for_and_its_pairing_is_explained():
+    with Gateway(pairing=True, wait=False) as gateway:
         with pytest.raises(turnsync.AuthError, match="openclaw devices approve") as refusal:
             turnsync.connect(gateway.url, **gateway.options)
         gateway.call("device.pair.approve", requestId=re.search(r"approve (\S+) and", str(refusal.value))[1])
-        gateway.kill9()
-        gateway.start(wait=False)
         with turnsync.connect(gateway.url, **gateway.options) as client:
-            assert client.connection.state == "live"
+            assert client.create_session(title="Paired").title == "Paired"

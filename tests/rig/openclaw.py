@@ -41,12 +41,13 @@ class Gateway:
     """Runs from `__enter__` to `__exit__`. It asks before every shell command.
 
     Its agent `spare` falls back to the other model. With `pairing`, it takes a password in place of a token,
-    and treats a new device as a remote one that must be approved.
+    and treats a new device as a remote one that must be approved. Without `wait`, it is handed over as soon
+    as it answers, while it is still starting.
     """
 
-    def __init__(self, pairing: bool = False) -> None:
+    def __init__(self, pairing: bool = False, wait: bool = True) -> None:
         self.password = secrets.token_hex(16)
-        self._pairing = pairing
+        self._pairing, self._wait = pairing, wait
         self._auth = {"password" if pairing else "token": self.password}
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
@@ -125,11 +126,10 @@ class Gateway:
             "tools": {"allow": ["read", "exec", "ask_user"], "exec": {"mode": "ask"}, "toolSearch": False},
         }
 
-    def start(self, wait: bool = True) -> None:
-        """Without `wait`, return as soon as it answers, while it is still starting."""
+    def start(self) -> None:
         command = [install.node(), install.openclaw(), "gateway"]
         self._process = Process(command, self.directory, self._environment, self.root / "output.log")
-        self._process.wait_ready(self._is_ready if wait else self._is_listening, timeout=240)
+        self._process.wait_ready(self._is_ready if self._wait else self._is_listening, timeout=240)
 
     def kill9(self) -> None:
         if self._process:

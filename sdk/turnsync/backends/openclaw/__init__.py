@@ -15,7 +15,7 @@ from turnsync.errors import SessionNotFound, TurnsyncError
 from turnsync.extras import needs_extra
 from turnsync.models import FilePart, Request, RequestKind, Session
 from turnsync.store import Fetch
-from turnsync.store.facts import Fact, RequestsSnapshot, SessionInfo, SessionsSnapshot, StatusSnapshot
+from turnsync.store.facts import Fact, RequestsSnapshot, SessionInfo, SessionsSnapshot, StatusSnapshot, Traits
 
 _SESSIONS_PER_PAGE = 200
 _FIRST_PAGE = 20
@@ -27,6 +27,7 @@ _GONE = ("APPROVAL_NOT_FOUND", "APPROVAL_ALREADY_RESOLVED", "QUESTION_NOT_FOUND"
 
 class OpenClaw(Backend):
     name = "openclaw"
+    traits = Traits(retries_stalls=True)
     heartbeat = 30.0
     greeting_timeout = 15.0
     can_poll = False
@@ -130,8 +131,19 @@ class OpenClaw(Backend):
         return self.frames.transcript(fetch.key, newest, rows, whole=offset is None)
 
     async def create_session(self, title: str | None, directory: str | None) -> SessionInfo:
+        return await self._create(title, cwd=directory)
+
+    async def create_successor(self, stalled: Session) -> SessionInfo:
+        row = await self._describe(stalled.id)
+        chosen = (
+            f"{row['modelProvider']}/{row['model']}" if row.get("modelOverrideSource") == "user" else None
+        )
+        kept = {"agentId": row["agentId"], "cwd": row.get("spawnedCwd"), "model": chosen}
+        return await self._create(stalled.title, permissionMode=row.get("permissionMode"), **kept)
+
+    async def _create(self, title: str | None, **options: Any) -> SessionInfo:
         name = (title or "").strip()[:_LONGEST_TITLE] or None
-        created = await self.calls.order("sessions.create", displayName=name, cwd=directory)
+        created = await self.calls.order("sessions.create", displayName=name, **options)
         return values.session_info({**created["entry"], "key": created["key"]}, fresh=True)
 
     async def delete_session(self, session: Session) -> None:
