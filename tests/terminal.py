@@ -25,7 +25,7 @@ def environment(**variables):
     return {**inherited, "LANG": "C.UTF-8", "TERM": "xterm", **variables}
 
 
-def run(*arguments, stdin="", program=TURNSYNC, cwd=None, **variables):
+def run(*arguments, stdin="", patience=PATIENCE, program=TURNSYNC, cwd=None, **variables):
     return subprocess.run(
         [*program, *map(str, arguments)],
         input=stdin,
@@ -34,7 +34,7 @@ def run(*arguments, stdin="", program=TURNSYNC, cwd=None, **variables):
         errors="surrogateescape",
         env=environment(**variables),
         cwd=cwd,
-        timeout=PATIENCE,
+        timeout=patience,
     )
 
 

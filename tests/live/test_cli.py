@@ -64,7 +64,7 @@ def test_a_failed_turn_exits_with_the_error(server):
 def test_a_command_is_shown_whole_and_runs_once_approved(server):
     made = Path(server.directory, "approved")
     with ask(server, scripts.subagent(scripts.shell("true && touch approved")), size=(100, 40)) as command:
-        command.expect(r"\| true && touch approved\n(.*\n)*Allow\?.*: ")
+        command.expect(r"\| command: true && touch approved\n(.*\n)*Allow\?.*: ")
         assert not made.exists()
         command.type("y\n")
         assert command.wait() == 0
@@ -113,7 +113,8 @@ def test_every_kind_of_server_needs_only_its_url_and_credentials(kind, tmp_path)
         variables = {f"TURNSYNC_{name.upper()}": harness.options[name] for name in given}
         variables["HOME"] = str(tmp_path)
         case = harness.case("text")
-        result = run("ask", harness.url, case.prompt, **variables)
+        # A server's first turn loads its agent, which can take far longer than later ones.
+        result = run("ask", harness.url, case.prompt, patience=240, **variables)
         assert (result.returncode, result.stdout) == (0, case.answer + "\n"), result.stderr
         session_id = result.stderr.split()[-1]
         listed = json.loads(run("status", harness.url, "--json", **variables).stdout)

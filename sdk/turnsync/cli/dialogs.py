@@ -33,14 +33,14 @@ def _quote(screen: Screen, text: str, style: str = "") -> int:
 def permission(client: Client, request: Request, call: Mapping[str, Any], screen: Screen) -> Dialog:
     """`call` is the tool's input. Targets may be only the part of a command that needs approval."""
     screen.print(f"The agent asks to use {one_line(request.action) or 'a tool'}:", style="bold yellow")
-    lines = sum(_quote(screen, target, "bold") for target in request.targets)
-    shown = {"", *request.targets}
-    for name, value in [*call.items(), *request.details.items()]:
+    # What matters most comes last, where it cannot scroll away from the question.
+    lines, shown = 0, {"", *request.targets}
+    aside = [(name, value) for name, value in request.details.items() if call.get(name) != value]
+    for name, value in [*aside, *call.items()]:
         text = value if isinstance(value, str) else to_json(value)
         if text not in shown and value not in (None, [], {}):
-            shown.add(text)
-            screen.print(f"  {one_line(name)}:", style="dim")
-            lines += 1 + _quote(screen, text)
+            lines += _quote(screen, f"{name}:" + ("\n" if "\n" in text else " ") + text)
+    lines += sum(_quote(screen, target, "bold") for target in request.targets)
     always = f", [a]lways {one_line(', '.join(dict.fromkeys(request.always)))}" if request.always else ""
     if lines + 3 > screen.height:
         screen.print(f"The request is {lines} lines long. Scroll up to read it all.", style="bold yellow")
