@@ -24,6 +24,7 @@ from turnsync.testing import ScriptedServer, demo_agent
 FLAGS = """--server.address=127.0.0.1 --server.allowedHosts=127.0.0.1 --server.allowedHosts=localhost
 --browser.gatherUsageStats=false --server.headless=true --server.fileWatcherType=none
 --client.toolbarMode=minimal"""
+RECENT = 20  # each redraw sends every bubble that is shown
 ICONS = {"working": "spinner", "retrying": ":material/sync_problem:", "waiting": ":material/front_hand:"}
 STYLE = """
 [data-testid=stSidebar] button { padding: 0 .75rem }
@@ -58,22 +59,30 @@ def attempt(command, *arguments):
 
 
 def button(label, command, *arguments, **options):
-    st.button(label, on_click=attempt, args=(command, *arguments), **options)
+    if st.button(label, **options):
+        attempt(command, *arguments)
 
 
 def select(session_id):
     st.query_params["session"] = session_id
 
 
-def send(client):
-    text = st.session_state.prompt
-    try:
-        if st.query_params.get("session") not in client.sessions:
-            select(client.create_session(" ".join(text.split())[:60]).id)
-        client.send(st.query_params["session"], text)
-    except turnsync.TurnsyncError:
-        st.session_state.prompt = text  # back into the box, to be sent again
-        raise
+def send(client, text):
+    if st.query_params.get("session") not in client.sessions:
+        select(client.create_session(" ".join(text.split())[:60]).id)
+    client.send(st.query_params["session"], text)
+
+
+@st.fragment
+def show_prompt(client):
+    if "unsent" in st.session_state:
+        st.session_state.prompt = st.session_state.pop("unsent")
+    # Beside timed fragments, an on_submit callback can fire twice and a full rerun can blank the page.
+    if text := st.chat_input("Message the agent", key="prompt"):
+        attempt(send, client, text)
+        if st.session_state.problem:
+            st.session_state.unsent = text
+            st.rerun(scope="fragment")
 
 
 def show_request(client, request):
@@ -112,7 +121,8 @@ def show_session(client):
     view = chat.view(client, st.query_params.get("session"))
     # Each part has a container, so that it keeps its place and its state when the one above grows.
     with st.container():
-        for bubble in view.bubbles:
+        is_cut = len(view.bubbles) > RECENT and not st.toggle("Show earlier messages")
+        for bubble in view.bubbles[-RECENT:] if is_cut else view.bubbles:
             with st.chat_message(bubble.role.value):
                 for block in bubble.blocks:
                     st.html(block.html(markdown))
@@ -144,10 +154,11 @@ def show_page(url):
         st.error(literal(str(error)))
         return
     st.html(f"<style>{chat.STYLE}{STYLE}</style>")
+    with st.bottom:
+        show_prompt(client)
     with st.sidebar:
         show_sessions(client)
     show_session(client)
-    st.chat_input("Message the agent", key="prompt", on_submit=attempt, args=(send, client))
 
 
 if __name__ == "__main__":

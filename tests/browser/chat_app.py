@@ -161,6 +161,16 @@ class ChatAppTests:
         app.sees("Scripted failure")
         expect(app.prompt).to_have_value("Keep these words")
 
+    def test_each_prompt_is_sent_once_however_it_falls_among_the_redraws(self, app):
+        prompts = [f"Prompt {number}." for number in range(11)]
+        with ScriptedServer() as server:
+            app.open(server.url)
+            for prompt in prompts:
+                app.send(prompt)
+                app.sees(f"You said: {prompt}")
+                expect(app.prompt).to_be_empty()
+            assert [each.text for each in server.prompts] == prompts
+
     def test_markup_from_the_server_stays_text_and_nothing_is_fetched(self, app, server, screenshot):
         def markup(place):
             bait = f"{server.url}/bait"

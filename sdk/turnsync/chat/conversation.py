@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any, Self
 
@@ -151,7 +151,14 @@ class Conversation:
             finally:
                 self._turns.remove(turn)
 
+        async def look_for_the_next() -> None:
+            # A turn's result can come after the next turn's start, and then no event follows it.
+            with suppress(TurnsyncError):
+                await turn.wait()
+            self._catch_up()
+
         self._turns.append(turn)
+        self._spawn(look_for_the_next())
         self._spawn(answer())
 
     async def _watch(self) -> None:
