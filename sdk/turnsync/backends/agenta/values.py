@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 
 from attrs import evolve
 
@@ -40,19 +40,12 @@ _NOT_ERRORS = {
 _GATE_STATES = {"pending": GateState.OPEN, "responded": GateState.ANSWERED, "resolved": GateState.TAKEN}
 
 
-def moment(value: object) -> datetime | None:
-    if not isinstance(value, str):
-        return None
-    parsed = datetime.fromisoformat(value)
-    return parsed if parsed.tzinfo else parsed.replace(tzinfo=UTC)
-
-
 def session_info(row: Json, *, fresh: bool = False) -> SessionInfo:
     return SessionInfo(
         wire.name(row["session_id"]),
         wire.text(row.get("name")),
-        created_at=moment(row.get("created_at")),
-        updated_at=moment(row.get("updated_at") or row.get("created_at")),
+        created_at=wire.iso_time(row.get("created_at")),
+        updated_at=wire.iso_time(row.get("updated_at") or row.get("created_at")),
         fresh=fresh,
     )
 
@@ -64,7 +57,7 @@ def locks(row: Json) -> Locks:
         wire.text(row.get("turn_id")) or None,
         running=flags.get("is_running") is True,
         released=not flags.get("is_alive"),
-        changed_at=moment(row.get("updated_at") or row.get("created_at")),
+        changed_at=wire.iso_time(row.get("updated_at") or row.get("created_at")),
     )
 
 
@@ -154,7 +147,8 @@ def legs(records: Iterable[Json]) -> list[Leg]:
 
     def take(record: Json) -> None:
         event, turn_id = wire.table(record["attributes"]), wire.name(record["turn_id"])
-        at = moment(wire.name(record.get("timestamp") or record["created_at"]))
+        if (at := wire.iso_time(record.get("timestamp") or record["created_at"])) is None:
+            raise ValueError("a record has no time")
         if turn_id not in found:
             found[turn_id] = Leg(turn_id, started_at=at), PartIds(turn_id)
         leg, ids = found[turn_id]
@@ -201,7 +195,7 @@ def gates(rows: Iterable[Json], records: Sequence[object], now: datetime) -> lis
 
 def _gate(row: Json, response: Json, now: datetime) -> Gate:
     resolution = wire.table(wire.table(row.get("data")).get("resolution"))
-    changed_at = moment(row.get("updated_at") or row.get("created_at"))
+    changed_at = wire.iso_time(row.get("updated_at") or row.get("created_at"))
     state = _GATE_STATES.get(row["status"], GateState.WITHDRAWN)
     if state is GateState.OPEN and changed_at and now - changed_at > _ANSWERABLE_FOR:
         state = GateState.WITHDRAWN
