@@ -251,7 +251,7 @@ def test_stall_recovery_leaves_a_running_tool_alone(server, proxy, client, compa
     assert proxy.count("POST", "/abort") == proxy.count("POST", "/interrupt") == 0
 
 
-def test_ask_writes_a_file_and_the_diff_shows_it(server, connect):
+def test_the_diff_is_the_latest_turns_also_after_a_retry_or_a_compaction(server, connect):
     directory = server.make_directory()
     client = connect(server.url, password=server.password, directory=directory)
     result = client.ask(scripts.write(Path(directory, "new.txt"), "one\ntwo\n"), timeout=PATIENCE)
@@ -259,3 +259,10 @@ def test_ask_writes_a_file_and_the_diff_shows_it(server, connect):
     [diff] = client.diff(result.session_id)
     assert (diff.path, diff.additions, diff.deletions) == ("new.txt", 2, 0)
     assert "+two" in diff.patch
+
+    session_id = result.session_id
+    client.send(session_id, scripts.fail_then(scripts.write(Path(directory, "retried.txt")))).wait(PATIENCE)
+    client.retry(session_id).wait(PATIENCE)
+    assert [each.path for each in client.diff(session_id)] == ["retried.txt"]
+    client.send(session_id, scripts.overflow(scripts.write(Path(directory, "compacted.txt")))).wait(PATIENCE)
+    assert [each.path for each in client.diff(session_id)] == ["compacted.txt"]

@@ -1,10 +1,13 @@
 """A bad argument gets a quick error that names it, and nothing reaches the server."""
 
+import asyncio
+from contextlib import closing
+
 import httpx
 import pytest
 
 import turnsync
-from tests.clients import await_state
+from tests.clients import Loop, await_state
 
 
 @pytest.mark.parametrize(
@@ -97,6 +100,14 @@ def test_bad_waits_and_callbacks_are_refused(client, session_id):
     ]:
         with pytest.raises(error, match=words):
             call()
+
+
+def test_an_async_client_on_another_event_loop_says_so(server, session_id):
+    with closing(Loop()) as home:
+        client = home.run(turnsync.aconnect(server.url))
+        with pytest.raises(turnsync.TurnsyncError, match="event loop that connected it"):
+            asyncio.run(client.send(session_id, "Hi"))
+        home.run(client.close())
 
 
 def test_a_client_for_one_directory_creates_no_session_elsewhere(server, session_id, connect):

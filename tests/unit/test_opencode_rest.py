@@ -115,6 +115,16 @@ def test_1x_session_pages_overlap_so_that_none_of_one_millisecond_is_skipped(api
     assert snapshot.whole
 
 
+def test_a_1x_diff_is_asked_for_again_until_it_has_the_files_that_the_steps_name(api, run):
+    step = {"info": {"parentID": "msg_a"}, "parts": [{"type": "patch", "files": ["/a dir/src/new.py"]}]}
+    api.get("/session/ses_1/message").respond(json=[step])
+    answers = [[], [{"file": "src/new.py", "additions": 1}]]
+    api.get("/session/ses_1/diff").mock(side_effect=[httpx.Response(200, json=each) for each in answers])
+    messages = turnsync.Transcript([turnsync.Message("msg_a", turnsync.Role.USER)])
+    diffs = run(Opencode1, lambda backend: backend.diff(SESSION, messages))
+    assert diffs == [turnsync.FileDiff("src/new.py", additions=1)]
+
+
 def test_a_short_2x_page_ends_the_list_though_it_offers_another(api, run):
     route = api.get("/api/session").respond(json={"data": [{"id": "ses_1"}], "cursor": {"next": "more"}})
     [snapshot] = run(Opencode2, lambda backend: backend.fetch(ALL_SESSIONS))

@@ -70,6 +70,13 @@ def test_a_follower_gets_the_request_that_is_already_waiting(server, client, ses
     assert asked.wait()
 
 
+def test_a_steering_prompts_handler_gets_the_request_that_blocks_it(server, client, session_id):
+    asked = server.start_turn(session_id).ask_permission("make")
+    waiting_on(client, session_id)
+    client.send(session_id, "And this", when_busy="steer", on_request=plain(True))
+    assert asked.wait()
+
+
 def test_a_held_prompts_handler_does_not_decide_for_the_turn_before_it(server, client, session_id):
     client.send(session_id, "Careful")
     client.send(session_id, "Carefree", on_request=plain(True))

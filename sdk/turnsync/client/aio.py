@@ -21,6 +21,7 @@ from turnsync.client.options import (
 )
 from turnsync.client.views import BaseClient, BaseTurn, Subscription
 from turnsync.client.waiting import Wait, check_timeout, first, suspending
+from turnsync.errors import TurnsyncError
 from turnsync.events import Event
 from turnsync.models import FileDiff, Request, Session, Transcript, TurnResult
 
@@ -38,6 +39,8 @@ class AsyncEvents(Subscription):
 
 
 class AsyncTurn(BaseTurn):
+    _client: AsyncClient
+
     @property
     def text_stream(self) -> AsyncIterator[str]:
         return suspending(self._state.text_stream(), keep_alive=self)
@@ -49,7 +52,7 @@ class AsyncTurn(BaseTurn):
         return await first(self._state.wait(timeout))
 
     async def abort(self) -> None:
-        await self._client._commands.conversations.stopper.abort_turn(self._state)
+        await self._client._on_loop.conversations.stopper.abort_turn(self._state)
 
 
 class AsyncClient(BaseClient):
@@ -58,8 +61,18 @@ class AsyncClient(BaseClient):
     def __init__(self, commands: Commands) -> None:
         self._commands = commands
 
+    @property
+    def _on_loop(self) -> Commands:
+        if asyncio.get_running_loop() is not self._commands.driver.loop:
+            raise TurnsyncError(
+                "This client belongs to the event loop that connected it. Connect on this loop, "
+                "or use turnsync.connect(), which works from anywhere."
+            )
+        return self._commands
+
     async def close(self) -> None:
-        await asyncio.shield(self._commands.close())
+        if not self._commands.driver.loop.is_closed():
+            await asyncio.shield(self._on_loop.close())
 
     async def __aenter__(self) -> Self:
         return self
@@ -75,56 +88,56 @@ class AsyncClient(BaseClient):
 
     async def messages(self, session_id: str) -> Transcript:
         settled = self._commands.settled_messages(session_id)
-        return await self._commands.messages(session_id) if settled is None else settled
+        return await self._on_loop.messages(session_id) if settled is None else settled
 
     async def turns(self, session_id: str) -> tuple[TurnResult, ...]:
-        return await self._commands.turns(session_id)
+        return await self._on_loop.turns(session_id)
 
     async def send(self, session_id: str, text: str, **options: Unpack[SendOptions]) -> AsyncTurn:
-        return AsyncTurn(self, await self._commands.send(session_id, *compose(text, options), options))
+        return AsyncTurn(self, await self._on_loop.send(session_id, *compose(text, options), options))
 
     async def ask(
         self, text: str, *, timeout: float | None = None, **options: Unpack[SendOptions]
     ) -> TurnResult:
         check_timeout(timeout)
-        turn = AsyncTurn(self, await self._commands.start(*compose(text, options), options))
+        turn = AsyncTurn(self, await self._on_loop.start(*compose(text, options), options))
         return await turn.wait(timeout)
 
     async def follow(self, session_id: str, *, on_request: RequestHandler | None = None) -> AsyncTurn | None:
-        state = await self._commands.follow(session_id, on_request)
+        state = await self._on_loop.follow(session_id, on_request)
         return AsyncTurn(self, state) if state else None
 
     async def retry(self, session_id: str, *, on_request: RequestHandler | None = None) -> AsyncTurn:
-        return AsyncTurn(self, await self._commands.retry(session_id, on_request))
+        return AsyncTurn(self, await self._on_loop.retry(session_id, on_request))
 
     async def abort(self, session_id: str) -> None:
-        await self._commands.abort(session_id)
+        await self._on_loop.abort(session_id)
 
     async def approve(self, request: Request, always: bool = False) -> bool:
-        return await self._commands.conversations.replies.send(request, replies.approval(request, always))
+        return await self._on_loop.conversations.replies.send(request, replies.approval(request, always))
 
     async def reject(self, request: Request, message: str | None = None) -> bool:
-        return await self._commands.conversations.replies.send(request, replies.rejection(request, message))
+        return await self._on_loop.conversations.replies.send(request, replies.rejection(request, message))
 
     async def answer(self, request: Request, answers: Answers) -> bool:
-        return await self._commands.conversations.replies.send(request, replies.answer(request, answers))
+        return await self._on_loop.conversations.replies.send(request, replies.answer(request, answers))
 
     async def create_session(
         self, title: str | None = None, directory: str | os.PathLike[str] | None = None
     ) -> Session:
-        return await self._commands.create_session(title, tidy_directory(directory))
+        return await self._on_loop.create_session(title, tidy_directory(directory))
 
     async def delete_session(self, session_id: str) -> None:
-        await self._commands.delete_session(session_id)
+        await self._on_loop.delete_session(session_id)
 
     async def evict(self, session_id: str) -> None:
-        await self._commands.evict(session_id)
+        await self._on_loop.evict(session_id)
 
     async def diff(self, session_id: str) -> tuple[FileDiff, ...]:
-        return await self._commands.diff(session_id)
+        return await self._on_loop.diff(session_id)
 
     async def resync(self) -> None:
-        await self._commands.resync()
+        await self._on_loop.resync()
 
 
 class Connecting:

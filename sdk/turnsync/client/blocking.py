@@ -153,7 +153,7 @@ class Client(BaseClient):
         self._run(self._commands.evict(session_id))
 
     def diff(self, session_id: str) -> tuple[FileDiff, ...]:
-        """The files that the latest turn changed, fetched now."""
+        """The files changed since the latest prompt, fetched now."""
         return self._run(self._commands.diff(session_id))
 
     def resync(self) -> None:

@@ -87,6 +87,7 @@ async def _send(driver: Driver, turn: TurnState, prompt: Prompt) -> None:
         prompt = evolve(prompt, steer=prompt.steer and store.prompts.may_steer(session.id))
         text = None if prompt.continuation else prompt.text
         ticket = turn.ticket = store.prompts.open(session.id, prompt.id, text)
+        store.mirror.tree_changed = True  # A request that is already waiting now blocks this turn too.
     try:
         await driver.call(driver.backend.send(session, prompt))
     except NoEffect:

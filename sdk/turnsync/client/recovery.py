@@ -51,7 +51,7 @@ class Recovery:
             if not (ticket.result and ticket.result.outcome is Outcome.ABORTED and is_untouched()):
                 return None
             old = session_of(driver, old_id)
-            fresh = await driver.call(driver.backend.create_session(old.title or None, old.directory))
+            fresh = await driver.call(driver.backend.create_successor(old))
         except TurnsyncError as error:
             log.warning("Session %r may have stalled, and could not be recovered. %s", old_id, error)
             return None

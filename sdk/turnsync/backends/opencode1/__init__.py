@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from pathlib import PurePath
 from typing import Any
 
 from turnsync.backends import opencode, wire
@@ -28,6 +29,7 @@ from turnsync.store.facts import (
 _SESSIONS_PER_PAGE = 2000
 _NEWEST_SESSIONS = 50
 _NEWEST_MESSAGES = 20
+_DIFF_PAUSES = (0, 0.05, 0.15, 0.3, 0.5, 1)
 
 
 class Opencode1(Opencode):
@@ -221,9 +223,27 @@ class Opencode1(Opencode):
         return await opencode.took_effect(self.http.post(path, body, {"directory": session.directory}))
 
     async def diff(self, session: Session, messages: Transcript) -> Sequence[FileDiff]:
-        prompts = [each.id for each in messages if each.role is Role.USER and not each.synthetic]
-        if not prompts:
-            return []
-        return opencode.file_diffs(
-            await self.call("GET", session.id, "/diff", params={"messageID": prompts[-1]})
-        )
+        # What follows a retry or a compaction is filed under the synthetic message that began it.
+        users = [each for each in messages if each.role is Role.USER]
+        typed = max((at for at, each in enumerate(users) if not each.synthetic), default=0)
+        prompt_ids = [each.id for each in users[typed:]]
+        rows = await self.call("GET", session.id, "/message", params={"limit": _NEWEST_MESSAGES})
+        parts = (part for row in rows if row["info"].get("parentID") in prompt_ids for part in row["parts"])
+        patched = {PurePath(path).name for part in parts if part["type"] == "patch" for path in part["files"]}
+        # Steps name their files at once, but the diffs are worked out a moment after the idle.
+        for pause in _DIFF_PAUSES:
+            await asyncio.sleep(pause)
+            diffs = await self._diffs_under(session, prompt_ids)
+            if patched <= {PurePath(each.path).name for each in diffs}:
+                break
+        return diffs
+
+    async def _diffs_under(self, session: Session, prompt_ids: list[str]) -> list[FileDiff]:
+        by_path: dict[str, FileDiff] = {}
+        for prompt_id in prompt_ids:
+            rows = await self.call("GET", session.id, "/diff", params={"messageID": prompt_id})
+            for new in opencode.file_diffs(rows):
+                old = by_path.get(new.path, FileDiff(new.path))
+                counts = old.additions + new.additions, old.deletions + new.deletions
+                by_path[new.path] = FileDiff(new.path, old.patch + new.patch, *counts)
+        return list(by_path.values())

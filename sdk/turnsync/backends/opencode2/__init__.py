@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from itertools import dropwhile, takewhile
 from typing import Any
 
 from turnsync.backends import opencode, wire
@@ -18,6 +19,7 @@ from turnsync.store.facts import RequestsSnapshot, Running, SessionInfo, Session
 
 _SESSIONS_PER_PAGE = 2000
 _NEWEST_SESSIONS = 50
+_MOST_MESSAGES = 200
 
 
 def _page(answer: Json, limit: int) -> Page:
@@ -148,4 +150,12 @@ class Opencode2(Opencode):
         return await opencode.took_effect(sent)
 
     async def diff(self, session: Session, messages: Transcript) -> Sequence[FileDiff]:
-        return opencode.file_diffs((await self.call("GET", session.id, "/diff"))["data"])
+        diffs = opencode.file_diffs((await self.call("GET", session.id, "/diff"))["data"])
+        # The server has no patches for what follows a synthetic prompt, such as a retry, but names the files.
+        newest_first = (await self.call("GET", session.id, "/message", params={"limit": _MOST_MESSAGES}))[
+            "data"
+        ]
+        since_prompt = list(takewhile(lambda row: row["type"] != "user", newest_first))
+        later = dropwhile(lambda row: row["type"] != "idle", reversed(since_prompt))
+        paths = {path for row in later for path in wire.texts(wire.table(row.get("snapshot")).get("files"))}
+        return [*diffs, *map(FileDiff, sorted(paths - {each.path for each in diffs}))]
