@@ -160,10 +160,12 @@ class TestRetry:
     def test_frames_alone_keep_it_working_when_every_answer_says_idle(self, server, proxy, client, sid):
         server.shows_start = False
         fail(client, sid, then := scripts.shell("wait tool"))
-        events, turn = client.events(sid), client.retry(sid)
+        events = client.events(sid)
+        server.post("/api/session/retry", sessionId=sid)
         server.model.gate("tool").wait_reached()
         await_checks(server, proxy, sid)
         assert (client.sessions[sid].state, client.sessions[sid].status) == ("working", "idle")
+        turn = client.follow(sid)
         server.release_gates()
         assert turn.wait(PATIENCE).text == scripts.answer(then)
         assert edges(client, events) == ["started", "completed"]
@@ -207,16 +209,14 @@ class TestRetry:
 
 
 class TestSocket:
-    def test_a_served_replay_lets_the_text_go_on_at_once(self, server, proxy, client, sid):
-        _, stream, head, answer = half_way(client, sid)
+    def test_a_served_replay_brings_what_was_missed_and_leaves_no_hole(self, server, proxy, client, sid):
+        half_way(client, sid)
         cut_off(client, proxy)
-        server.withhold = lambda frame: "_end" in json.dumps(frame)
+        events = client.events()
+        server.call(server.broadcast, {"type": "missed"})
         let_back(client, proxy)
-        server.release_gates()
-        # The whole text never comes, so only deltas can have brought the rest.
         assert not client.messages(sid)[-1].parts[0].incomplete
-        read_text(stream, answer.removeprefix(head))
-        assert int(server.connections[-1]["lastSeq"]) > 0
+        read_until(events, turnsync.events.Unrecognised, type="missed")
         assert len({each["ticket"] for each in server.connections}) == len(server.connections) > 1
 
     def test_after_sync_required_the_text_waits_at_the_hole(self, server, proxy, client, sid):
