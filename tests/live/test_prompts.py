@@ -90,9 +90,11 @@ def test_an_aborted_steering_prompt_is_not_answered_later(server, client, sessio
 
 def test_the_chosen_model_and_agent_answer(server, client, session_id):
     prompt = scripts.text()
-    result = client.send(session_id, prompt, model="rig/other", agent="plan").wait(PATIENCE)
-    assert result.outcome == "completed"
+    assert ending(client.send(session_id, prompt, model="rig/other")) == answered(prompt)
     assert [call.model for call in server.model.calls(prompt)] == ["other"]
+    # opencode 2.x adds a message of its own for this agent, which the model may answer instead.
+    result = client.send(session_id, scripts.text(), agent="plan").wait(PATIENCE)
+    assert result.outcome == "completed"
     assert (result.messages[-1].model, result.messages[-1].agent) == ("rig/other", "plan")
 
 
