@@ -1,0 +1,1 @@
+"""Benchmarks. Run them with `python -m tests.benchmarks`; docs/performance.md has the method."""
