@@ -27,6 +27,7 @@ FLAGS = """--server.address=127.0.0.1 --server.allowedHosts=127.0.0.1 --server.a
 RECENT = 20  # each redraw sends every bubble that is shown
 ICONS = {"working": "spinner", "retrying": ":material/sync_problem:", "waiting": ":material/front_hand:"}
 STYLE = """
+[data-stale=true] { opacity: 1 !important }
 [data-testid=stSidebar] button { padding: 0 .75rem }
 [data-testid=stSidebar] button > div { justify-content: start }
 """

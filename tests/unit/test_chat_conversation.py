@@ -103,6 +103,17 @@ def test_an_answer_that_ended_during_an_outage_arrives(bot, server, turn):
     assert bot.chat.texts == ["Half and the rest."]
 
 
+def test_leaving_a_conversation_delivers_the_answer_that_has_just_ended(bot, turn):
+    bot.chat.interval = 0.5
+    turn.say("Half")
+    bot.chat.shows("Half")
+    turn.say(" and the rest.")
+    turn.finish()
+    await_state(bot.client, turn.session_id, "idle")
+    bot.talk.__aexit__()
+    assert bot.chat.texts == ["Half and the rest."]
+
+
 def test_a_failure_follows_the_text_and_can_be_retried(bot, server, turn):
     turn.say("Half")
     turn.fail("No credit")

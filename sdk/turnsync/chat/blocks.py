@@ -28,7 +28,7 @@ from turnsync.models import (
 STYLE = """
 .ts-block { overflow-wrap: anywhere; white-space: normal }
 .ts-block > :last-child { margin-bottom: 0 }
-.ts-block.ts-plain, .ts-block pre { white-space: pre-wrap }
+.ts-block.ts-verbatim, .ts-block pre { white-space: pre-wrap }
 .ts-block pre { margin: .4em 0; padding: .5em .7em; border-radius: 6px; background: #8882; font-size: .85em }
 .ts-block code { padding: .1em .3em; border-radius: 4px; background: #8882; font-size: .9em }
 .ts-block pre code { padding: 0; background: none; font-size: 1em }
@@ -80,7 +80,7 @@ class Block:
             return f'<details class="{classes}"{opened}>{summary}<pre>{escape(text)}</pre></details>'
         if markdown and self.kind is BlockKind.MARKDOWN:
             return f'<div class="{classes}">{markdown(text)}</div>'
-        return f'<div class="{classes} ts-plain">{escape(text)}</div>'
+        return f'<div class="{classes} ts-verbatim">{escape(text)}</div>'
 
 
 @frozen

@@ -27,6 +27,7 @@ from turnsync.display.text import one_line
 
 log = logging.getLogger("turnsync")
 _TYPING_LASTS = 4.0
+_PARTING_TIME = 10.0
 _GONE = "No longer waiting."
 
 
@@ -60,7 +61,7 @@ class Conversation:
         known.sort(key=lambda each: each.created_at.timestamp() if each.created_at else 0)
         self._session_id = known[-1].id if known else ""
         self._commanding, self._answering = asyncio.Lock(), asyncio.Lock()
-        self._turns: list[AsyncTurn] = []
+        self._turns: dict[AsyncTurn, asyncio.Task[None]] = {}
         self._asked: set[str] = set()
         self._cards: list[_Card] = []
         self._tasks: set[asyncio.Task[None]] = set()
@@ -71,9 +72,15 @@ class Conversation:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        """Answers that have ended get a moment to arrive. A running turn goes on, on the server."""
+        is_over = not (self.session and self.session.working)
+        try:
+            if due := [task for turn, task in self._turns.items() if turn.result or is_over]:
+                await asyncio.wait(due, timeout=_PARTING_TIME)
+        finally:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
 
     @property
     def session(self) -> Session | None:
@@ -132,10 +139,11 @@ class Conversation:
             except (TurnsyncError, ValueError) as error:
                 self._spawn(self._outbox.say(f"{failure}: {error}"))
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._reap)
+        return task
 
     def _reap(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
@@ -149,7 +157,7 @@ class Conversation:
                 async with self._answering:
                     await self._outbox.answer(turn)
             finally:
-                self._turns.remove(turn)
+                del self._turns[turn]
 
         async def look_for_the_next() -> None:
             # A turn's result can come after the next turn's start, and then no event follows it.
@@ -157,9 +165,8 @@ class Conversation:
                 await turn.wait()
             self._catch_up()
 
-        self._turns.append(turn)
         self._spawn(look_for_the_next())
-        self._spawn(answer())
+        self._turns[turn] = self._spawn(answer())
 
     async def _watch(self) -> None:
         with self._client.events() as events:
