@@ -154,6 +154,23 @@ def test_what_the_gateway_does_not_run_is_an_error_that_says_so(one_client):
     assert (one_client.sessions[session_id].state, one_client.messages(session_id)) == ("idle", ())
 
 
+def test_only_the_sending_device_can_abort_and_history_keeps_that_turn_apart(harness, one_client, tmp_path):
+    session_id, case = one_client.create_session().id, harness.case("approval")
+    turn = one_client.send(session_id, case.prompt)
+    [request] = await_state(one_client, session_id, "waiting").requests
+    with turnsync.connect(harness.url, **harness.options | {"key_file": tmp_path / "other"}) as other:
+        with pytest.raises(turnsync.TurnsyncError, match="only the device that sent"):
+            other.abort(session_id)
+        assert other.sessions[session_id].state == "working"
+    turn.abort()
+    assert (turn.wait(PATIENCE).outcome, one_client.approve(request)) == ("aborted", False)
+    one_client.send(session_id, scripts.text()).wait(PATIENCE)
+    assert [each.outcome for each in one_client.turns(session_id)] == ["aborted", "completed"]
+    with turnsync.connect(harness.url, **harness.options) as cold:
+        assert [each.outcome for each in cold.turns(session_id)] == ["interrupted", "completed"]
+    assert not case.has_run()
+
+
 @pytest.fixture
 def may_judge(monkeypatch):
     """A stall is judged on a fresh transcript, so clearing this holds the verdict back."""

@@ -29,7 +29,7 @@ class StandIn:
         self.refusals, self.requests, self.paths = [], [], []
         self.row = {"key": KEY, "kind": "direct", "createdAt": 1, "hasActiveRun": False}
         self.cut_on = None
-        self.messages, self.approvals = [], []
+        self.messages, self.stored_late, self.approvals = [], [], []
         self._server = serve(
             self._talk, "127.0.0.1", 0, process_request=self._http, logger=logging.Logger("")
         )
@@ -54,6 +54,8 @@ class StandIn:
                 answer = {"ok": True, "payload": self._answer(request["method"], request["params"])}
                 if request["method"] == self.cut_on:
                     return
+                if request["method"] == "chat.history":
+                    self.messages, self.stored_late = self.messages + self.stored_late, []
                 if self.refusals:
                     answer = {"ok": False, "error": self.refusals.pop(0)}
                 connection.send(json.dumps({"type": "res", "id": request["id"], **answer}))
@@ -230,3 +232,24 @@ def test_a_channel_session_that_comes_back_after_its_deletion_is_shown_again(gat
     gateway.row |= {"createdAt": 6, "hasActiveRun": True}
     gateway.event("sessions.changed", {"sessionKey": KEY, "reason": "send", "session": gateway.row})
     assert await_state(client, KEY, "working").id == KEY
+
+
+def test_a_history_that_is_older_than_its_own_row_does_not_end_the_turn_at_its_prompt(gateway, connect):
+    client = connect(gateway.url, **gateway.options)
+    gateway.row |= {"status": "done", "lastRunId": "run", "endedAt": 9, "snapshotAt": 9}
+    gateway.messages = [
+        {"role": "user", "content": "Hi", "idempotencyKey": "run:user", "__openclaw": {"id": "1"}}
+    ]
+    answer = {"role": "assistant", "content": "Hello", "stopReason": "stop"}
+    gateway.stored_late = [answer | {"__openclaw": {"id": "2", "runId": "run"}}]
+    assert [(turn.outcome, turn.text) for turn in client.turns(KEY)] == [("completed", "Hello")]
+
+
+def test_a_turn_that_left_no_trace_of_its_end_is_not_merged_with_the_next(gateway, connect):
+    steers = {"steerTargetRunId": "1"}
+    gateway.messages = [
+        {"role": "user", "content": text, "__openclaw": {"id": text, **about}}
+        for text, about in [("aborted", {}), ("next", {}), ("steering", steers)]
+    ]
+    turns = connect(gateway.url, **gateway.options).turns(KEY)
+    assert [[each.text for each in turn.messages] for turn in turns] == [["aborted"], ["next", "steering"]]

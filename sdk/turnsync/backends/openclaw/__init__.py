@@ -1,6 +1,7 @@
 """The OpenClaw Gateway. A session's id is its session key."""
 
 import asyncio
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -112,13 +113,23 @@ class OpenClaw(Backend):
             )
         )
 
+    async def _newest_page(self, key: str, limit: int) -> Json:
+        """The Gateway reads the messages before the row, so a run that ends meanwhile can lack its last."""
+        asked_at = time.monotonic()
+        page = await self._history(key, limit)
+        row = page["sessionInfo"]
+        ended_ago = (wire.count(row.get("snapshotAt")) - wire.count(row.get("endedAt"))) / 1000
+        if row.get("endedAt") and ended_ago <= time.monotonic() - asked_at:
+            return await self._history(key, limit)
+        return page
+
     async def fetch_transcript(self, fetch: Fetch) -> Snapshots:
         def reaches(row: Json) -> bool:
             if fetch.since is None:
                 return bool(row["role"] == "user")
             return fetch.since in (records.meta(row).get("id"), records.prompt_id(row))
 
-        page = newest = await self._history(fetch.key, _LATER_PAGES if fetch.whole else _FIRST_PAGE)
+        page = newest = await self._newest_page(fetch.key, _LATER_PAGES if fetch.whole else _FIRST_PAGE)
         rows = wire.items(newest["messages"])
         if not (rows or newest.get("sessionId") or newest["sessionInfo"].get("hasActiveRun")):
             await self._describe(fetch.key)  # A session that does not exist has an empty history too.
@@ -180,7 +191,15 @@ class OpenClaw(Backend):
         return records.run_id(prompt) in runs
 
     async def abort(self, session: Session) -> None:
-        await self.calls.order("sessions.abort", key=session.id, clearQueued=True)
+        try:
+            await self.calls.order("sessions.abort", key=session.id, clearQueued=True)
+        except Denied as error:
+            if not str(error).endswith("unauthorized"):
+                raise
+            raise TurnsyncError(
+                "The Gateway lets only the device that sent a prompt abort its turn. "
+                "Abort it there, or connect with that device's key_file."
+            ) from error
 
     async def reply(self, session: Session, request: Request, reply: Reply) -> bool:
         answer: Json

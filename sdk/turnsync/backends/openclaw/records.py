@@ -89,6 +89,9 @@ def read(session_id: str, rows: Iterable[Any]) -> list[Record]:
             for part in message.parts
         )
         found.news.message = evolve(message, parts=parts)
+        # Only history says reliably which prompts steered.
+        if message.role is Role.USER and not _is_from_gateway(rows[0]):
+            found.news.starts_turn = not meta(rows[0]).get("steerTargetRunId")
         return found
 
     wire.rows(rows, file)
@@ -110,16 +113,19 @@ def record(session_id: str, rows: Sequence[Json]) -> Record:
         part = CompactionPart(message_id) if about.get("kind") == "compaction" else text
         marker = Message(message_id, Role.SYSTEM, (part,), synthetic=True, created_at=wire.moment(stored_at))
         return Record(MessageUpdated(session_id, marker), "", stored_at)
-    from_gateway = wire.table(row.get("provenance")).get("kind") == "internal_system"
     prompt = Message(
         message_id,
         Role.USER,
         (text, *_files(message_id, about)),
-        synthetic=from_gateway or _key(row).endswith(_CONTINUATION),
+        synthetic=_is_from_gateway(row) or _key(row).endswith(_CONTINUATION),
         # A prompt that waited its turn begins when it is stored. One that steers belongs to the turn before.
         created_at=wire.moment(row.get("timestamp") if about.get("steerTargetRunId") else stored_at),
     )
     return Record(MessageUpdated(session_id, prompt, prompt_id=prompt_id(row)), _key(row), stored_at)
+
+
+def _is_from_gateway(row: Json) -> bool:
+    return wire.table(row.get("provenance")).get("kind") == "internal_system"
 
 
 def _step(
