@@ -3,22 +3,24 @@
 import json
 import ssl
 import time
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import aclosing, asynccontextmanager, suppress
 from email.utils import parsedate_to_datetime
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, quote_plus
 
 import httpx
 
 from turnsync.backends import wire
-from turnsync.backends.address import Credentials
+from turnsync.backends.address import Credentials, is_loopback
 from turnsync.errors import AuthError, ConnectError, ProtocolError, SessionNotFound, TurnsyncError
 
 _CONNECT_TIMEOUT = 5.0
 _READ_TIMEOUT = 10.0
 _COMMAND_TIMEOUT = 30.0
 _MAX_BODY_BYTES = 16 * wire.MAX_EVENT_BYTES
+_LONGEST_ID = 2000
+_LONGEST_RETRY_AFTER = 3600.0
 _NEVER_LEFT = (httpx.ConnectTimeout, httpx.PoolTimeout)
 
 
@@ -36,17 +38,16 @@ class Refused(TurnsyncError):
 
 def segment(identifier: str) -> str:
     """An id as one path segment."""
-    if not identifier.strip("."):
-        raise SessionNotFound(f"{identifier!r} is not an id. Take one from client.sessions.")
+    if not identifier.strip(".") or len(identifier) > _LONGEST_ID or wire.text(identifier) != identifier:
+        raise SessionNotFound(f"{identifier[:80]!r} is not an id. Take one from client.sessions.")
     return quote(identifier, safe="")
 
 
 def own_client(root: str) -> httpx.AsyncClient:
-    url = httpx.URL(root)
-    local = url.host in ("localhost", "::1") or url.host.startswith("127.")
+    secure = root.startswith("https:")
     # Loading the certificate store takes longer than a whole local connect.
-    verify = url.scheme == "https" or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    return httpx.AsyncClient(verify=verify, trust_env=not local or url.scheme == "https")
+    verify = secure or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    return httpx.AsyncClient(verify=verify, trust_env=secure or not is_loopback(root))
 
 
 class Http:
@@ -93,13 +94,13 @@ class Http:
         if len(content) > _MAX_BODY_BYTES:
             raise ProtocolError(f"The answer to {self._name(method, path)} is over {_MAX_BODY_BYTES} bytes.")
         try:
-            return (json.loads(content) if content else None), response.headers
+            return (wire.parse(content) if content else None), response.headers
         except (ValueError, RecursionError):
             raise self.wrong_kind(method, path, response, "JSON") from None
 
     def wrong_kind(self, method: str, path: str, response: httpx.Response, wanted: str) -> ProtocolError:
         kind = response.headers.get("content-type", "")
-        got = "an HTML page" if "html" in kind else f"something else ({wire.printable(kind) or 'no type'})"
+        got = "an HTML page" if "html" in kind else f"something else ({self.quote(kind) or 'no type'})"
         return ProtocolError(
             f"{self._name(method, path)} should answer with {wanted}, but sent {got}. "
             "Check that the URL is the agent server's own, and that no login page stands in front of it."
@@ -123,14 +124,20 @@ class Http:
         sent = self.headers
         sent.update({"Accept": "application/json", **(headers or {})})
         try:
-            async with self.client.stream(
+            request = self.client.build_request(
                 method,
                 self.root + path,
                 params={key: value for key, value in (params or {}).items() if value is not None} or None,
                 json=body,
                 headers=sent,
                 timeout=httpx.Timeout(read_timeout, connect=_CONNECT_TIMEOUT),
-                follow_redirects=False,
+            )
+        except (httpx.InvalidURL, UnicodeError):
+            why = "it is too long, or holds half of a character"
+            raise Refused(f"A request to {self.root} was not sent, since {why}.", 400) from None
+        try:
+            async with aclosing(
+                await self.client.send(request, stream=True, follow_redirects=False)
             ) as response:
                 if not response.is_success:
                     raise await self.refusal(method, path, response, changes_state)
@@ -164,15 +171,14 @@ class Http:
             )
         message = f"{self._name(method, path)} answered HTTP {status}"
         with suppress(*wire.MALFORMED):
-            answer = json.loads(await _read(response, 2**16))
+            answer = wire.parse(await _read(response, 2**16))
             places = (answer, *(wire.table(answer.get(key)) for key in ("data", "status")))
             said = next(filter(None, (place.get("message") for place in places)), None)
             message += f": {self.quote(str(said or answer.get('error') or answer['detail']))}"
         if status >= 500 or status in (408, 429):
             kind = ConnectError if changes_state and status != 429 else NoEffect
-            return kind(
-                f"{message}. Check the server and any proxy before it.", retry_after=_retry_after(response)
-            )
+            pause = min(_retry_after(response), _LONGEST_RETRY_AFTER)
+            return kind(f"{message}. Check the server and any proxy before it.", retry_after=pause)
         return Refused(message, status)
 
     def _name(self, method: str, path: str) -> str:
@@ -182,10 +188,18 @@ class Http:
         """Someone else's words, fit for an error: one line, without our secrets even if they echo them."""
         given = self.credentials
         secrets = [given.password, given.token, *given.headers.values(), self.authorization]
-        for secret in filter(None, secrets):
-            for piece in (secret, secret.rpartition(" ")[2]):
-                text = text.replace(piece, "***") if len(piece) > 3 else text
+        forms = {form for secret in filter(None, secrets) for form in _spellings(secret) if len(form) > 3}
+        # Longest first, since one secret can be a part of another.
+        for form in sorted(forms, key=len, reverse=True):
+            text = text.replace(form, "***")
         return wire.printable(text)
+
+
+def _spellings(secret: str) -> Iterator[str]:
+    for piece in (secret, secret.rpartition(" ")[2]):
+        raw = piece.encode(errors="replace")
+        yield from (piece, quote(raw), quote(raw, safe=""), quote_plus(raw), repr(piece)[1:-1])
+        yield from (json.dumps(piece, ensure_ascii=only_ascii)[1:-1] for only_ascii in (True, False))
 
 
 def _never_left(error: Exception) -> bool:

@@ -1,5 +1,6 @@
 """Reading JSON that may be malformed. What is required raises; what is optional falls back."""
 
+import json
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -14,8 +15,35 @@ MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeE
 """What decoding a value of the wrong shape can raise."""
 
 _Row = TypeVar("_Row")
-_YEAR_9000_MS = 2.2e14
+_LATEST_MS = 9e12  # In 2255. Later times would overflow in pandas.
+_DEEPEST = 64
+_CUT = "[nested too deeply]"
+_decode = json.JSONDecoder(parse_constant=lambda _: None).decode
 log = logging.getLogger("turnsync")
+
+
+def parse(data: str | bytes | bytearray) -> Any:
+    """JSON that is safe to compare, print and write again: NaN is null, and deep nesting is cut."""
+    source = data if isinstance(data, str) else data.decode("utf-8-sig", "replace")
+    value = _decode(source)
+    if source.count("{") + source.count("[") > _DEEPEST:
+        _cut_deep(value)
+    return value
+
+
+def _cut_deep(root: object) -> None:
+    level = [root] if isinstance(root, dict | list) else []
+    for _ in range(_DEEPEST):
+        members = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [inner for each in members for inner in each if type(inner) in (dict, list)]
+        if not level:
+            return
+    for each in filter(None, level):
+        each.clear()
+        if isinstance(each, dict):
+            each["..."] = _CUT
+        else:
+            each.append(_CUT)
 
 
 def name(value: object) -> str:
@@ -45,12 +73,13 @@ def count(value: object) -> int:
 
 def moment(epoch_ms: object) -> datetime | None:
     value = number(epoch_ms)
-    return datetime.fromtimestamp(value / 1000, UTC) if value and 0 < value < _YEAR_9000_MS else None
+    return datetime.fromtimestamp(value / 1000, UTC) if value and 0 < value < _LATEST_MS else None
 
 
 def iso_time(value: object) -> datetime | None:
     with suppress(ValueError, OverflowError):
-        return datetime.fromisoformat(text(value)).astimezone(UTC)
+        at = datetime.fromisoformat(text(value)).astimezone(UTC)
+        return at if 0 < at.timestamp() * 1000 < _LATEST_MS else None
     return None
 
 

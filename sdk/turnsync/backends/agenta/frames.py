@@ -1,6 +1,5 @@
 """The frames that only a prompt's sender gets, as facts under the ids that its records will have."""
 
-import json
 from collections.abc import AsyncIterator, Sequence
 
 from turnsync.backends import wire
@@ -20,7 +19,7 @@ async def events(chunks: AsyncIterator[bytes]) -> AsyncIterator[Json]:
         for end in ends:
             line, unended = unended + end, bytearray()
             if line.strip():
-                frame = json.loads(line)
+                frame = wire.parse(line)
                 yield {**wire.table(frame.get("data")), "type": frame["type"]}
         unended += rest
         if len(unended) > wire.MAX_EVENT_BYTES:

@@ -1,9 +1,11 @@
 """One Socket.IO connection. It needs python-socketio, so import it inside `needs_extra`."""
 
 import asyncio
+import json
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import aiohttp
@@ -12,8 +14,10 @@ import socketio  # type: ignore[import-untyped]
 from socketio import packet
 
 from turnsync.backends import wire
+from turnsync.backends.address import is_loopback
 from turnsync.backends.base import FrameTooLarge
 from turnsync.backends.http import Http, NoEffect
+from turnsync.backends.watchdog import Watchdog
 from turnsync.errors import AuthError, ConnectError, ProtocolError
 
 _NAMESPACE = "/chat-run"
@@ -25,6 +29,7 @@ _MUTE = logging.Logger("turnsync.socketio", logging.CRITICAL + 1)
 class _Packet(packet.Packet):  # type: ignore[misc]
     """The library would drop a malformed packet. This one becomes an event that holds the error."""
 
+    json = SimpleNamespace(loads=wire.parse, dumps=json.dumps)
     packet_type: int
     data: Any
 
@@ -46,12 +51,10 @@ class Connection:
     def __init__(self, http: Http, timeout: float) -> None:
         self._http = http
         self._timeout = timeout
-        self._loop = asyncio.get_running_loop()
         self._inbox: asyncio.Queue[tuple[str, Any]] = asyncio.Queue()
         self._transport: asyncio.Transport | None = None
         self._handshake: aiohttp.ClientResponse | None = None
-        self._watchdog: asyncio.TimerHandle | None = None
-        self._heard_at = 0.0
+        self._watchdog = Watchdog()
         self._failure: Exception | None = None
         self._session = self._http_session()
         self._client = socketio.AsyncClient(
@@ -111,8 +114,7 @@ class Connection:
             raise ProtocolError(f"{root} refused the connection ({said}). Check that it is Hermes Studio.")
 
     async def _close(self) -> None:
-        if self._watchdog:
-            self._watchdog.cancel()
+        self._watchdog.stop()
         if self._transport:
             self._transport.abort()
         try:
@@ -140,10 +142,8 @@ class Connection:
         tracing = aiohttp.TraceConfig()
         tracing.on_request_redirect.append(on_answer)
         tracing.on_request_end.append(on_answer)
-        host = httpx.URL(self._http.root).host
-        is_local = host in ("localhost", "::1") or host.startswith("127.")
         return aiohttp.ClientSession(
-            ws_response_class=WebSocket, trace_configs=[tracing], trust_env=not is_local
+            ws_response_class=WebSocket, trace_configs=[tracing], trust_env=not is_loopback(self._http.root)
         )
 
     async def _on_handshake(self, answer: aiohttp.ClientResponse) -> None:
@@ -159,25 +159,18 @@ class Connection:
             self._watch(transport)
 
     def _watch(self, transport: asyncio.Transport) -> None:
-        """Counts bytes and not events, so that a large snapshot on a slow link is no silence."""
         protocol: Any = transport.get_protocol()
         deliver = protocol.data_received
 
         def data_received(data: bytes) -> None:
-            self._heard_at = self._loop.time()
+            self._watchdog.heard()
             deliver(data)
 
         protocol.data_received = data_received
         transport.set_protocol(protocol)
-        self._transport, self._heard_at = transport, self._loop.time()
-        self._check_silence()
-
-    def _check_silence(self) -> None:
-        due = self._heard_at + self._timeout
-        if due > self._loop.time():
-            self._watchdog = self._loop.call_at(due, self._check_silence)
-        else:
-            self._put("disconnect", ConnectError(f"{self._http.root} sent nothing for {self._timeout:g} s."))
+        self._transport = transport
+        silence = ConnectError(f"{self._http.root} sent nothing for {self._timeout:g} s.")
+        self._watchdog.start(self._timeout, lambda: self._put("disconnect", silence))
 
 
 @asynccontextmanager

@@ -1,6 +1,5 @@
 """Hermes Studio's rows and payloads as neutral values."""
 
-import json
 from contextlib import suppress
 from datetime import datetime
 from typing import Any
@@ -53,7 +52,7 @@ def session_info(row: Json) -> SessionInfo:
 
 def _parsed(text: str) -> Any:
     with suppress(ValueError, RecursionError):
-        return json.loads(text)
+        return wire.parse(text)
     return None
 
 
