@@ -4,17 +4,10 @@ import pytest
 
 import turnsync
 from tests.clients import PATIENCE, await_state, only, read_text, read_until, until
-from turnsync import ToolPart, TurnEnded, TurnStarted
+from tests.transcripts import prompts_of, tools_of
+from turnsync import TurnEnded, TurnStarted
 
 needs = pytest.mark.needs
-
-
-def tools_of(messages):
-    return [part for message in messages for part in message.parts if isinstance(part, ToolPart)]
-
-
-def prompts_of(messages):
-    return [message.text for message in messages if message.role == "user" and not message.synthetic]
 
 
 def test_the_backend_is_detected(harness, client):
@@ -37,6 +30,14 @@ def test_a_text_turn_streams_its_answer_and_starts_and_ends_once(harness, client
     client.close()
     edges = [type(event) for event in events if isinstance(event, TurnStarted | TurnEnded)]
     assert edges == [TurnStarted, TurnEnded]
+
+
+def test_a_new_client_that_repeats_a_prompt_gets_a_new_answer(harness, client, connect, session_id):
+    prompt = harness.case("text").prompt
+    first = client.send(session_id, prompt).wait(PATIENCE)
+    second = connect(harness.url, **harness.options).send(session_id, prompt).wait(PATIENCE)
+    assert (second.outcome, second.text) == ("completed", first.text)
+    assert {each.id for each in first.messages}.isdisjoint(each.id for each in second.messages)
 
 
 @needs("tool")

@@ -60,6 +60,10 @@ async def deliver(driver: Driver, turn: TurnState, prompt: Prompt, may_go: Calla
                 turn.returned.set()
                 await driver.when(session_id, is_due)
                 give_up_at = inf
+            if not mirror.traits.echoes_prompt_id and not _knows_tail(driver, session_id):
+                # Ours will be known by its text, so an older prompt like it must be known as older.
+                await driver.refresh(FetchKind.TRANSCRIPT, session_id)
+                continue
             return await _send(driver, turn, prompt)
         except _PASSING as error:
             if turn.ticket:
@@ -72,6 +76,11 @@ async def deliver(driver: Driver, turn: TurnState, prompt: Prompt, may_go: Calla
             turn.returned.set()
             await asyncio.sleep(0 if turn.aborted else pause_after(error))
     return None
+
+
+def _knows_tail(driver: Driver, session_id: str) -> bool:
+    record = driver.store.mirror.records.get(session_id)
+    return record is None or (record.log is not None and record.log.fetched and not record.log.stale)
 
 
 async def check_status(driver: Driver, session_id: str) -> None:

@@ -70,6 +70,7 @@ class Entry:
         "prompt_id",
         "provisional",
         "retry",
+        "starts_turn",
         "tick",
         "typed",
         "view",
@@ -84,7 +85,7 @@ class Entry:
         self.continues = False
         self.retry: Retry | None = None
         self.prompt_id: str | None = None
-        self.provisional = False
+        self.provisional = self.starts_turn = False
         self.typed = False
         self.interrupted = False
         self.ends: Ending | None = None
@@ -117,7 +118,7 @@ class Entry:
 
     def update(self, news: MessageUpdated) -> None:
         """Take the message's own fields. A closed message never reopens."""
-        self.ends = news.ends or self.ends
+        self.ends, self.starts_turn = news.ends or self.ends, news.starts_turn
         self.prompt_id = news.prompt_id or self.prompt_id
         message = news.message
         if self.info.done and not message.done:

@@ -163,6 +163,8 @@ class MessageUpdated:
     """The id that the sender gave this prompt, where it is not the message's id."""
     provisional: bool = False
     """The server will store this message under another id."""
+    starts_turn: bool = False
+    """The server has on record that this prompt began a turn, however the one before it ended."""
 
 
 @define

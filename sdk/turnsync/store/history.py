@@ -113,7 +113,12 @@ def _anchor(record: Record, log: Log, run: Run) -> Entry | None:
 def _share(turn: list[Entry], owners: list[Run], anchors: dict[Entry, Run]) -> None:
     """Runs that were seen to be separate stay so, although the transcript shows no limit between them."""
     owner = owners[0]
+    newest = last_step(turn)
     for run in owners:
+        if run.entries and run.entries[-1] not in turn:
+            run.looks_whole = False
+        if newest and run.last_step in turn and run.last_step is not newest and not run.saw_idle:
+            run.error = None  # The turn went on after it.
         run.entries = []
     for entry in turn:
         owner = anchors.get(entry, owner)
@@ -147,7 +152,7 @@ def _unseen_run(mirror: Mirror, record: Record, turn: list[Entry], before: Run |
         run = turns.begin(mirror, record, turn)
         record.tick = mirror.tick
         run.seen_working, run.in_execution = True, before.in_execution
-        run.error, before.error = before.error, None
+        before.error = None  # It may have been about either turn.
         mirror.check(record)
         return run
     if before and not before.looks_whole:
@@ -174,7 +179,8 @@ def _mark_leftovers(mirror: Mirror, record: Record, log: Log, count: int, fetch:
 
 
 def _read_live_run(mirror: Mirror, record: Record, run: Run) -> None:
-    mirror.changed(record)
+    if record.view is None or record.view.started_at != run.started_at:
+        mirror.changed(record)
     step = run.last_step
     if step and step.retry and not step.parts and step is run.entries[-1] and record.status is Status.BUSY:
         run.eventful = True

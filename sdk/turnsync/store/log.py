@@ -12,7 +12,7 @@ _REMEMBERED_REMOVALS = 1000
 
 
 class Log:
-    __slots__ = ("by_id", "entries", "removed", "revision", "stale", "streaming", "verified")
+    __slots__ = ("by_id", "entries", "fetched", "removed", "revision", "stale", "streaming", "verified")
 
     def __init__(self) -> None:
         self.entries: list[Entry] = []
@@ -21,6 +21,7 @@ class Log:
         self.removed = Tombstones(_REMEMBERED_REMOVALS)
         # The tick at which frames were last known to be missing, or 0.
         self.stale = 0
+        self.fetched = False
         # The newest message that a snapshot has shown. Whatever was missed comes after it.
         self.verified: str | None = None
         # Rises whenever text may have changed anywhere but at its end.
@@ -119,7 +120,7 @@ class Log:
             merged.append(entry)
             merged += following.get(news.message.id, ())
         self.entries[start:] = merged + following.get(None, [])
-        self.verified = next(reversed(fetched), None)
+        self.fetched, self.verified = True, next(reversed(fetched), None)
         if self.stale < asked:
             self.stale = 0
         return gone + [entry for entry in merged if before.get(entry.id) != entry.frozen()]

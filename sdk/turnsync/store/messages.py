@@ -53,8 +53,13 @@ def on_message(mirror: Mirror, record: Record, fact: MessageUpdated) -> None:
 
 
 def _is_past(record: Record, message: Message) -> bool:
-    """Whether it belongs to a finished turn whose messages we no longer hold."""
-    if record.loaded or not (record.settled_at and message.created_at):
+    """Whether it belongs to an earlier turn, whose messages we do not hold."""
+    if record.loaded or not message.created_at:
+        return False
+    oldest = record.log.entries[0].info.created_at if record.log and record.log.entries else None
+    if record.ahead and oldest and message.created_at < oldest:
+        return True
+    if not record.settled_at:
         return False
     return message.created_at <= record.settled_at if record.ahead else message.created_at < record.settled_at
 

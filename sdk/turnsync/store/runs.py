@@ -109,8 +109,8 @@ def has_stopped(step: Entry) -> bool:
 def opens_turn(entries: Sequence[Entry], at: int) -> bool:
     """Whether a new turn begins at this message, as opposed to it steering the one before."""
     before, entry = entries[at - 1], entries[at]
-    if before.ends or entry.opens is not None:
-        return bool(before.ends or entry.opens)
+    if before.ends or entry.starts_turn or entry.opens is not None:
+        return bool(before.ends or entry.starts_turn or entry.opens)
     if entry.info.role is not Role.USER or not before.is_step:
         return False
     broke_off = before.is_last_step and before.outcome is not Outcome.COMPLETED

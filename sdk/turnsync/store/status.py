@@ -132,13 +132,18 @@ def on_snapshot(mirror: Mirror, record: Record, running: Running | None, fetch: 
     elif run is None:
         _confirm_at_rest(mirror, record, fetch)
     elif run.start_by is not None and fetch.asked_at < run.start_by:
-        # It has not started, or it is already over. The transcript tells which.
-        mirror.fetches.want(FetchKind.TRANSCRIPT, record.id)
+        _ask_transcript(mirror, record, fetch)
     elif run.unreported and not fetch.reconcile:
-        mirror.fetches.want(FetchKind.TRANSCRIPT, record.id)
+        _ask_transcript(mirror, record, fetch)
         check_failed(mirror, record, fetch)
     else:
         _overrule(mirror, record, run, fetch)
+
+
+def _ask_transcript(mirror: Mirror, record: Record, fetch: Fetch) -> None:
+    """The status cannot tell whether this run is over, but its messages can."""
+    if fetch.kind is not FetchKind.TRANSCRIPT:
+        mirror.fetches.want(FetchKind.TRANSCRIPT, record.id)
 
 
 def _confirm_working(mirror: Mirror, record: Record, running: Running, fetch: Fetch) -> None:
@@ -238,11 +243,11 @@ def _watch_silence(mirror: Mirror, record: Record, run: Run) -> None:
     quiet_since = max(record.heard_at, run.noticed_at.timestamp() - mirror.epoch)
     pause = max(mirror.recheck_after, min(record.checked_at - quiet_since, _SLOWEST_RECHECK))
     check_at = max(quiet_since, record.checked_at) + pause
-    if run.start_by is not None and record.checked_at < run.start_by:
-        check_at = min(check_at, run.start_by)
-    if now >= check_at:
+    if now >= check_at or (run.start_by is not None and record.checked_at < run.start_by <= now):
         record.checked_at, check_at = now, now + pause
         if record.scope is not None:
             mirror.fetches.ensure(FetchKind.STATUS, record.scope)
+    if run.start_by is not None and now < run.start_by:
+        check_at = min(check_at, run.start_by)
     # A frame shortens the pause without setting a timer, so never sleep longer than the shortest pause.
     mirror.wake(record, min(check_at, deadline, now + mirror.recheck_after))

@@ -76,7 +76,9 @@ def await_start(mirror: Mirror, record: Record, ticket: Ticket) -> None:
     raise_flag(mirror, record)
     mirror.wake(record, run.start_by)
     if run.last_step:
+        # It ran before we heard that it was accepted, and others may have run since.
         mirror.check(record)
+        mirror.repair(record)
 
 
 def end(mirror: Mirror, record: Record, reason: EndReason, claim: Ending | None = None) -> None:
@@ -148,8 +150,6 @@ def announce(mirror: Mirror, record: Record) -> None:
 def _is_ripe(mirror: Mirror, record: Record, run: Run) -> bool:
     waited = mirror.now >= run.ended_at + CLOSING_GRACE
     if run.tail_after:
-        if run.looked_again and mirror.now >= run.ended_at + mirror.turn_timeout:
-            return True
         if run.looks_whole:
             return waited or mirror.fetches.failures(FetchKind.TRANSCRIPT, record.id) > 0
         if mirror.now < run.ended_at + mirror.turn_timeout:
