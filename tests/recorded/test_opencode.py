@@ -18,7 +18,8 @@ HERE = Path(__file__).parent
 OUTCOMES = {
     "opencode1": {
         "aborted": """abort-before-token abort-during-retry abort-mid-text abort-mid-tool delete-mid-turn
-            delete-while-asking instance-dispose instance-dispose-global permission-abort permission-ghost-allow
+            delete-while-asking instance-dispose instance-dispose-global permission-abort
+            permission-ghost-allow
             permission-reject permission-reject-cascade prompt-while-busy-abort prompt-while-busy-reject
             question-abort question-reject subagent-abort""",
         "interrupted": "kill-restart kill-restart-tool",
@@ -28,7 +29,8 @@ OUTCOMES = {
         "failed": "bad-model content-filter error-400 retry-exhausted reprompt-after-e400",
     },
     "opencode2": {
-        "aborted": """deleted-mid-turn deleted-pending-permission interrupt-before-token interrupt-during-retry
+        "aborted": """deleted-mid-turn deleted-pending-permission interrupt-before-token
+            interrupt-during-retry
             interrupt-mid-text interrupt-mid-tool interrupt-with-queued permission-interrupt permission-reject
             permission-two-reject-one question-cancel question-interrupt""",
         "failed": "error-400 error-unknown-model refusal retry-exhausted",
@@ -147,12 +149,18 @@ def raw_summary(rows):
         if row.get("type") == "idle":
             continue
         parts = row.get("parts", row.get("content", []))
-        texts = [row.get("text"), row.get("summary"), *(each["text"] for each in parts if each["type"] == "text")]
+        texts = [
+            row.get("text"),
+            row.get("summary"),
+            *(each["text"] for each in parts if each["type"] == "text"),
+        ]
         calls = [("shell", row["output"]["output"])] if row.get("type") == "shell" else []
         for call in (each for each in parts if each["type"] == "tool"):
             state = call["state"]
             output = state.get("output", state.get("metadata", {}).get("output"))
-            output = "\n".join(each["text"] for each in state.get("content", [])) if output is None else output
+            output = (
+                "\n".join(each["text"] for each in state.get("content", [])) if output is None else output
+            )
             calls.append((call.get("tool") or call["name"], output))
         found.append((row.get("info", row)["id"], "\n\n".join(filter(None, texts)), calls))
     return found
