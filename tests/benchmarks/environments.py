@@ -14,7 +14,12 @@ from tests.rig.install import cache_directory
 CHECKOUT = Path(__file__).parents[2]
 DEPENDENCIES = ("httpx", "httpx_sse", "attrs", "tenacity")
 # Two of them install a package named `opencode`, so they cannot share an environment.
-PEERS = {"opencode-py": "0.8.0", "opencode-ai": "0.1.0a36", "opencode-python-sdk": "0.2.3"}
+PEERS = {
+    "opencode-py": "0.8.0",
+    "opencode-ai": "0.1.0a36",
+    "opencode-python-sdk": "0.2.3",
+    "opencode-client-python": "0.2.0",
+}
 WITH_EXTRAS = Path(sys.executable)
 
 

@@ -1,12 +1,13 @@
 """What the load server and the programs that it feeds agree on. It needs only the standard library."""
 
+import faulthandler
 import json
 import sys
 import time
 from contextlib import contextmanager
 from urllib.request import Request, urlopen
 
-PATIENCE = 300
+PATIENCE = 120
 
 
 def identifier(prefix, number):
@@ -51,4 +52,5 @@ def cpu_time():
 
 def serve_probe(probes):
     """Run the function that the command line names, and print its figures."""
+    faulthandler.dump_traceback_later(PATIENCE, exit=True)
     print(json.dumps(probes[sys.argv[1]](**json.loads(sys.argv[2]))))

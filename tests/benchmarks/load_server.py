@@ -45,7 +45,7 @@ class Stage:
         self.retired = threading.Event()
         self._step = history + 1
         self._stream, self._writing = None, threading.Lock()
-        self._frames, self._marker = (), None
+        self._frames, self._marker, self._ended = (), None, None
 
     def send(self, data):
         with self._writing, suppress(OSError):
@@ -67,10 +67,18 @@ class Stage:
             self.send(self.wire.begin(number, prompt, step))
             time.sleep(pause)
 
-    def end(self, number, text="Done"):
-        self.messages[number][-1] = step = self.wire.message(number, self._step, "assistant", text)
-        self.busy.remove(number)
-        self.send(self.wire.end(number, step))
+    def _end(self, number):
+        self._ended = self.wire.message(number, self._step, "assistant", "Done")
+        self.send(self.wire.end(number, self._ended))
+
+    def _transcript(self, session_id):
+        # REST tells of the end only once the reader has got there. Otherwise a status check would show
+        # turnsync that its stream is behind, and it would drop the very backlog that is being timed.
+        number = int(session_id.removeprefix("ses_"))
+        if self._ended and number == self._marker:
+            self.messages[number][-1] = self._ended
+            self.busy.discard(number)
+        return self.messages[number]
 
     def flood(self, events, sessions, size=8, run=1):
         """Deltas as fast as they are read, each in an HTTP chunk of its own."""
@@ -104,7 +112,7 @@ class Stage:
             for data in self._frames:
                 self.send(data)
             if self._marker in self.busy:
-                self.end(self._marker)
+                self._end(self._marker)
 
         threading.Thread(target=play, daemon=True).start()
 
@@ -132,8 +140,7 @@ class Stage:
             case ["permission" | "question"] | ["session", _, "todo"]:
                 return [], {}
             case ["session", session_id, "message"]:
-                rows, headers = _page(self.messages[int(session_id[4:])], query, "before", backwards=True)
-                return rows, headers
+                return _page(self._transcript(session_id), query, "before", backwards=True)
         return None
 
     def _get2(self, path, query):
@@ -147,7 +154,7 @@ class Stage:
             case ["permission", "request"] | ["form"]:
                 return {"data": []}, {}
             case ["session", session_id, "message"]:
-                return {"data": self.messages[int(session_id[4:])][::-1]}, {}
+                return {"data": self._transcript(session_id)[::-1]}, {}
         return None
 
 
