@@ -87,6 +87,19 @@ def table(value: object) -> Json:
     return value if isinstance(value, dict) else {}
 
 
+def details(value: object) -> dict[str, Any]:
+    """A table of any shape that users get to see, such as a tool's input."""
+    return {text(key): _all_well_formed(each) for key, each in table(value).items()}
+
+
+def _all_well_formed(value: object) -> object:
+    if isinstance(value, dict):
+        return details(value)
+    if isinstance(value, list):
+        return [_all_well_formed(each) for each in value]
+    return text(value) if isinstance(value, str) else value
+
+
 def items(value: object) -> list[Any]:
     """A required list."""
     if not isinstance(value, list):

@@ -134,3 +134,7 @@ class Agenta(Backend):
         # Deleting leaves the sandbox running, so it is killed first.
         for path in (STREAMS, "/api/sessions/"):
             await self.http.delete(path, {"session_id": session.id})
+
+    def forget(self, session_id: str) -> None:
+        self._prompts.forget(session_id)
+        self._watches.remove(session_id)

@@ -51,6 +51,9 @@ class Prompts:
             task.cancel()
         await asyncio.gather(*self._replies, return_exceptions=True)
 
+    def forget(self, session_id: str) -> None:
+        self._sent.pop(session_id, None)
+
     async def send(self, session_id: str, prompt: Prompt) -> None:
         row, ledger = await self._api.read(session_id)
         if pauses.read(ledger).running:

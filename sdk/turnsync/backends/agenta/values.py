@@ -113,7 +113,7 @@ def _text(event: Json, key: str) -> str:
 
 
 def _arguments(value: object) -> Json:
-    return value if isinstance(value, dict) else {} if value is None else {"input": value}
+    return wire.details(value if isinstance(value, dict | None) else {"input": value})
 
 
 def _result(call: ToolPart, event: Json) -> ToolPart:

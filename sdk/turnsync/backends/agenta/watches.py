@@ -37,17 +37,25 @@ class Watches:
         if session_id not in self._wanted:
             self.keep([*self._wanted, session_id])
 
+    def remove(self, session_id: str) -> None:
+        if session_id in self._wanted:
+            self.keep([each for each in self._wanted if each != session_id])
+
     async def run(self, sink: Sink) -> None:
         tasks: dict[str, asyncio.Task[None]] = {}
         dropped: set[asyncio.Task[None]] = set()
+
+        def drop(task: asyncio.Task[None]) -> None:
+            dropped.add(task)
+            task.add_done_callback(dropped.discard)
+            task.cancel()
+
         try:
             while not (ended := [task for task in tasks.values() if task.done()]):
                 self._changed.clear()
                 wanted = {NO_SESSION, *self._wanted}
                 for session_id in tasks.keys() - wanted:
-                    dropped.add(task := tasks.pop(session_id))
-                    task.add_done_callback(dropped.discard)
-                    task.cancel()
+                    drop(tasks.pop(session_id))
                 for session_id in wanted - tasks.keys():
                     tasks[session_id] = asyncio.create_task(self._watch(session_id, sink))
                     tasks[session_id].add_done_callback(lambda _: self._changed.set())

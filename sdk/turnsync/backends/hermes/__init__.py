@@ -266,7 +266,12 @@ class Hermes(Backend):
     async def delete_session(self, session: Session) -> None:
         await self.http.delete(f"{_SESSIONS}/{segment(session.id)}")
         self._drafts.pop(session.id, None)
-        self._sent.pop(session.id, None)
+
+    def forget(self, session_id: str) -> None:
+        self._sent.pop(session_id, None)
+        self._strikes.pop(session_id, None)
+        if self._channel:
+            self._channel.forget(session_id)
 
 
 def _run(prompt: Prompt) -> dict[str, Any]:

@@ -46,6 +46,9 @@ class Channel:
             self._feeds[session_id] = Feed(session_id, self._sent)
         return self._feeds[session_id]
 
+    def forget(self, session_id: str) -> None:
+        self._feeds.pop(session_id, None)
+
     async def read(self) -> None:
         """Feed the sink until the connection ends, which always raises."""
         try:

@@ -88,7 +88,7 @@ def prompt_message(message_id: str, row: Json) -> Message:
 
 
 def running_tool(part_id: str, call_id: object, call: Json, at: datetime | None) -> ToolPart:
-    arguments = wire.table(_parsed(wire.text(call.get("arguments"))))
+    arguments = wire.details(_parsed(wire.text(call.get("arguments"))))
     name = wire.text(call.get("name")) or "tool"
     return ToolPart(part_id, name, ToolState.RUNNING, arguments, started_at=at, call_id=wire.text(call_id))
 

@@ -113,10 +113,10 @@ def _tool(value: Json, state: Json) -> ToolPart:
     elif error.startswith(_REJECTIONS):
         progress = ToolState.REJECTED
     return ToolPart(
-        value["id"],
+        wire.name(value["id"]),
         wire.name(value["tool"]),
         progress,
-        wire.table(state.get("input")),
+        wire.details(state.get("input")),
         wire.text(state.get("output", details.get("output"))),
         error or None,
         wire.text(state.get("title")),
@@ -145,7 +145,7 @@ def request(value: Json) -> Request:
         wire.texts(value.get("patterns") or value.get("pattern") or value.get("title")),
         wire.texts(value.get("always")),
         questions,
-        wire.table(value.get("metadata")),
+        wire.details(value.get("metadata")),
         wire.text(tool.get("messageID")) or None,
         wire.text(tool.get("callID")) or None,
     )

@@ -59,7 +59,7 @@ def tool(call: Json, state: Json, started: datetime | None = None, ended: dateti
         call_id,
         wire.text(call.get("name")),
         progress,
-        wire.table(state.get("input")),
+        wire.details(state.get("input")),
         "\n".join(wire.texts([each.get("text") for each in state.get("content") or ()])),
         problem or None,
         started_at=started,
@@ -195,7 +195,7 @@ def permission(value: Json) -> Request:
         wire.text(value.get("action")),
         wire.texts(value.get("resources")),
         wire.texts(value.get("save")),
-        details=wire.table(value.get("metadata")),
+        details=wire.details(value.get("metadata")),
         message_id=wire.text(source.get("messageID")) or None,
         call_id=wire.text(source.get("id")) or None,
     )
@@ -218,7 +218,7 @@ def form(value: Json) -> Request:
         wire.name(value["sessionID"]),
         RequestKind.QUESTION,
         questions=questions,
-        details={"fields": fields},
+        details=wire.details({"fields": fields}),
         message_id=wire.text(source.get("messageID")) or None,
         call_id=wire.text(source.get("id")) or None,
     )
