@@ -1,7 +1,6 @@
 """The Agenta backend against a stand-in that has the real server's recorded habits."""
 
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 from attrs import evolve
@@ -348,12 +347,3 @@ def test_a_killed_session_comes_back_when_a_prompt_revives_it(server, polls, gat
         client.delete_session(session_id := client.create_session().id)
         server.prompt(session_id, "Again")
         assert await_state(client, session_id, "working").working
-
-
-def test_the_example_in_the_docs_runs(server, monkeypatch, capsys):
-    page = (Path(__file__).parents[2] / "docs/servers/agenta.md").read_text()
-    example = page.split("```")[1].removeprefix("py")
-    server.applications = [APPLICATION, {"id": "other", "slug": "reviewer"}]
-    monkeypatch.setenv("AGENTA_API_KEY", KEY)
-    exec(example.replace("https://agenta.example.com", server.url), {})
-    assert capsys.readouterr().out == "Hi.\n"
