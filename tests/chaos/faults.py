@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 LONGEST_FAULT = 2.0
 LONGEST_CALM = 3.0
+TURNS_PER_KILL = 100
+"""A kill ends every running turn, so with more of them few turns would meet the other faults."""
 
 
 def _kill9(harness, tally):
@@ -43,7 +45,11 @@ def failing(harness, faults, chance, tally):
     def strike():
         deck = []
         while faults and not over.wait(chance.uniform(0, LONGEST_CALM)):
-            deck = deck or chance.sample(list(faults), len(faults))
+            if not deck:
+                may_kill = len(tally.turns) >= tally.faults.count("kill -9") * TURNS_PER_KILL
+                deck = [
+                    name for name in chance.sample(list(faults), len(faults)) if may_kill or name != "kill -9"
+                ]
             name = deck.pop()
             faults[name](harness, tally)
             over.wait(chance.uniform(0, LONGEST_FAULT))

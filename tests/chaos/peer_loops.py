@@ -63,7 +63,8 @@ class _Bot:
     def post(self, path, body):
         while True:
             with suppress(httpx.ConnectError):  # The server is restarting, and has seen nothing.
-                return self.http.post(path, json=body).raise_for_status()
+                if (response := self.http.post(path, json=body)).status_code != 503:
+                    return response.raise_for_status()
             time.sleep(0.2)
 
     def converse(self, subscribe, prompt):

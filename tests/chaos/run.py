@@ -15,6 +15,7 @@ import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
+from functools import partial
 from itertools import chain, cycle, takewhile
 
 import turnsync
@@ -25,6 +26,7 @@ from tests.contract.conftest import HARNESSES
 
 KINDS = ("text", "gated", "tool", "approval", "failed", "empty", "aborted")
 TURN_LIMIT = 4 * PATIENCE
+_NO_SNAPSHOTS = {"opencode1": {"snapshot": False}, "opencode2": {"snapshots": False}}
 
 
 def run(harness, turns=200, sessions=4, seed=0, faults=None, peer=None, every_fault=False):
@@ -128,10 +130,14 @@ def main():
     parser.add_argument("--sessions", type=int, default=4)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--peer", choices=peers.SERVER_OF, help="run this package's plain loop instead")
+    parser.add_argument("--no-snapshots", action="store_true", help="spare opencode its git snapshots")
     given = parser.parse_args()
     if given.peer and peers.SERVER_OF[given.peer] != given.server:
         parser.error(f"{given.peer} works with {peers.SERVER_OF[given.peer]} only")
-    with harnesses[given.server]() as harness:
+    harness = harnesses[given.server]()
+    if given.no_snapshots and given.server in _NO_SNAPSHOTS:
+        harness.kind = partial(harness.kind, _NO_SNAPSHOTS[given.server])
+    with harness:
         tally = run(harness, given.turns, given.sessions, given.seed, peer=given.peer)
     print(tally)
     return bool(tally.mistakes)

@@ -1,9 +1,11 @@
 """What an opencode server has stored of each turn, read past the proxy and without turnsync."""
 
+import time
 from dataclasses import dataclass
 
 import httpx
 
+from tests.rig.opencode import Starting
 from tests.rig.process import wait_for
 
 
@@ -58,7 +60,8 @@ def once_up(ask):
     def attempt():
         try:
             return [ask()]
-        except httpx.TransportError:
+        except (httpx.TransportError, Starting):
+            time.sleep(0.25)  # It needs the processor to start.
             return None
 
     return wait_for(attempt, 120, "the server to come back")[0]

@@ -25,6 +25,10 @@ from tests.rig.process import Process, free_port, scratch_environment, wait_for
 from tests.rig.scripts import ASK_PATTERN
 
 
+class Starting(RuntimeError):
+    """opencode 2.x listens a moment before it can answer."""
+
+
 class GatedCommand:
     """A shell command that prints `started`, blocks until `release()`, then prints `released`."""
 
@@ -142,7 +146,8 @@ class Opencode(ABC):
         """A request that must succeed. Returns its JSON, if it has any."""
         response = self.http.request(method, path, json=body, params=params or None)
         if not response.is_success:
-            raise RuntimeError(f"{method} {path} gave {response.status_code}: {response.text}")
+            error = Starting if response.status_code == 503 else RuntimeError
+            raise error(f"{method} {path} gave {response.status_code}: {response.text}")
         return response.json() if response.content else None
 
     def _healthy(self) -> bool:
