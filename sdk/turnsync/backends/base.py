@@ -55,6 +55,13 @@ class Prompt:
     """It asks to go on with a failed turn. `text` is for servers that have no such call."""
 
 
+def split_model(model: str) -> tuple[str, str]:
+    provider, _, name = model.strip().partition("/")
+    if not (provider and name):
+        raise ValueError(f"This server names a model as 'provider/model', not {model!r}.")
+    return provider, name
+
+
 @frozen
 class Reply:
     """The answer to a request. A question that is not rejected has one tuple of `answers` per question."""
@@ -158,6 +165,9 @@ class Backend(ABC):
 
     async def delete_session(self, session: Session) -> None:
         raise self.unsupported("delete sessions")
+
+    def forget(self, session_id: str) -> None:  # noqa: B027
+        """The session was deleted, by anyone: drop whatever is kept about it."""
 
     async def diff(self, session: Session, messages: Transcript) -> Sequence[FileDiff]:
         raise self.unsupported("report diffs")

@@ -8,7 +8,7 @@ from difflib import get_close_matches
 from typing import Any, ClassVar
 
 from turnsync.backends import wire
-from turnsync.backends.base import Backend, Prompt, Settings, Snapshots
+from turnsync.backends.base import Backend, Prompt, Settings, Snapshots, split_model
 from turnsync.backends.http import Http, Refused, segment
 from turnsync.backends.wire import Json
 from turnsync.errors import ConnectError, ProtocolError, SessionNotFound, TurnsyncError
@@ -86,13 +86,6 @@ def file_diffs(rows: object) -> list[FileDiff]:
         return FileDiff(wire.name(row["file"]), wire.text(row.get("patch")), *counts)
 
     return wire.rows(wire.items(rows), decode)
-
-
-def split_model(model: str) -> tuple[str, str]:
-    provider, _, name = model.strip().partition("/")
-    if not (provider and name):
-        raise ValueError(f"opencode names a model as 'provider/model', not {model!r}.")
-    return provider, name
 
 
 class Opencode(Backend):

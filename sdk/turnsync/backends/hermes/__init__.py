@@ -11,7 +11,7 @@ from typing import Any
 from attrs import evolve
 
 from turnsync.backends import wire
-from turnsync.backends.base import Backend, Prompt, Reply, Settings, Sink, Snapshots
+from turnsync.backends.base import Backend, Prompt, Reply, Settings, Sink, Snapshots, split_model
 from turnsync.backends.hermes import values
 from turnsync.backends.hermes.channel import Channel
 from turnsync.backends.hermes.feed import Sent
@@ -277,8 +277,6 @@ class Hermes(Backend):
 def _run(prompt: Prompt) -> dict[str, Any]:
     run: dict[str, Any] = {"input": values.run_input(prompt), "queue_id": prompt.id}
     if prompt.model:
-        provider, _, model = prompt.model.partition("/")
-        if not (provider and model):
-            raise ValueError(f"Name the model as provider/model, not {prompt.model!r}.")
+        provider, model = split_model(prompt.model)
         run |= {"provider": provider, "model": model, "one_shot_model": True}
     return run

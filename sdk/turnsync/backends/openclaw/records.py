@@ -175,7 +175,7 @@ def _output(message_id: str, blocks: Sequence[Json], truncated: bool) -> Iterato
         yield TextPart(text_id(message_id), text, truncated=truncated)
     for block in blocks:
         if block.get("type") == "toolCall":
-            call_id, given = wire.name(block["id"]), wire.table(block.get("arguments"))
+            call_id, given = wire.name(block["id"]), wire.details(block.get("arguments"))
             yield ToolPart(call_id, wire.name(block["name"]), ToolState.RUNNING, given, call_id=call_id)
 
 

@@ -54,7 +54,7 @@ def _permission(record: Json, family: str, action: str, targets: tuple[str, ...]
         action,
         targets,
         always=targets if ALLOW_ALWAYS in wire.texts(asked.get("allowedDecisions")) else (),
-        details={**asked, "approvalKind": family},
+        details=wire.details({**asked, "approvalKind": family}),
         call_id=wire.text(asked.get("toolCallId")) or None,
     )
 

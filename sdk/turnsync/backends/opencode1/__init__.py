@@ -6,7 +6,7 @@ from pathlib import PurePath
 from typing import Any
 
 from turnsync.backends import opencode, wire
-from turnsync.backends.base import FrameTooLarge, Prompt, Reply, Settings, Sink, Snapshots
+from turnsync.backends.base import FrameTooLarge, Prompt, Reply, Settings, Sink, Snapshots, split_model
 from turnsync.backends.http import Http, Refused, segment
 from turnsync.backends.opencode import Opencode, Page
 from turnsync.backends.opencode1 import values
@@ -182,9 +182,7 @@ class Opencode1(Opencode):
         if prompt.continuation:
             parts[0]["synthetic"] = True
         if prompt.model:
-            body["model"] = dict(
-                zip(("providerID", "modelID"), opencode.split_model(prompt.model), strict=True)
-            )
+            body["model"] = dict(zip(("providerID", "modelID"), split_model(prompt.model), strict=True))
         if prompt.agent:
             body["agent"] = prompt.agent
         if not prompt.steer:

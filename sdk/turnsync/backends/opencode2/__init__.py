@@ -6,7 +6,7 @@ from itertools import dropwhile, takewhile
 from typing import Any
 
 from turnsync.backends import opencode, wire
-from turnsync.backends.base import Prompt, Reply, Settings, Sink, Snapshots
+from turnsync.backends.base import Prompt, Reply, Settings, Sink, Snapshots, split_model
 from turnsync.backends.http import Http, segment
 from turnsync.backends.opencode import Opencode, Page
 from turnsync.backends.opencode2 import values
@@ -109,7 +109,7 @@ class Opencode2(Opencode):
         if not prompt.steer:
             await self._withdraw(session, keep=prompt.id)
         if prompt.model:
-            model = dict(zip(("providerID", "id"), opencode.split_model(prompt.model), strict=True))
+            model = dict(zip(("providerID", "id"), split_model(prompt.model), strict=True))
             await self.call("POST", session.id, "/model", body={"model": model})
         if prompt.agent:
             await self.call("POST", session.id, "/agent", body={"agent": prompt.agent})
@@ -125,6 +125,11 @@ class Opencode2(Opencode):
         for prompt_id in [key for key, owner in undelivered.items() if owner == session.id and key != keep]:
             await opencode.took_effect(self.call("DELETE", session.id, f"/inbox/{segment(prompt_id)}"))
             undelivered.pop(prompt_id, None)
+
+    def forget(self, session_id: str) -> None:
+        undelivered = self.frames.undelivered
+        for prompt_id in [key for key, owner in undelivered.items() if owner == session_id]:
+            del undelivered[prompt_id]
 
     async def holds(self, session: Session, prompt: Prompt) -> bool:
         inbox = (await self.call("GET", session.id, "/inbox"))["data"]

@@ -11,7 +11,16 @@ from importlib import import_module
 from typing import Any
 
 from turnsync.backends import wire
-from turnsync.backends.base import Backend, FrameTooLarge, Prompt, Reply, Settings, Sink, Snapshots
+from turnsync.backends.base import (
+    Backend,
+    FrameTooLarge,
+    Prompt,
+    Reply,
+    Settings,
+    Sink,
+    Snapshots,
+    split_model,
+)
 from turnsync.backends.http import Http, NoEffect, Refused
 from turnsync.backends.pi_web import values
 from turnsync.backends.pi_web.cursor import Cursor
@@ -34,13 +43,6 @@ from turnsync.store.facts import (
 _CLIENT = {"x-pi-web-client-id": "turnsync"}
 _DIALOG_LEASE = "extension-interaction:"
 _MOST_DIRECTORIES = 50
-
-
-def _split_model(model: str) -> dict[str, str]:
-    provider, _, name = model.strip().partition("/")
-    if not (provider and name):
-        raise ValueError(f"pi-web names a model as 'provider/model', not {model!r}.")
-    return {"provider": provider, "id": name}
 
 
 class PiWeb(Backend):
@@ -195,9 +197,14 @@ class PiWeb(Backend):
     async def delete_session(self, session: Session) -> None:
         await self._call("POST", "/api/sessions/delete", session.id)
 
+    def forget(self, session_id: str) -> None:
+        self._unlisted.discard(session_id)
+        self._working.discard(session_id)
+        self._frames.forget_session(session_id)
+
     def check(self, prompt: Prompt) -> None:
         if prompt.model:
-            _split_model(prompt.model)
+            split_model(prompt.model)
 
     async def send(self, session: Session, prompt: Prompt) -> None:
         if prompt.continuation:
@@ -207,7 +214,8 @@ class PiWeb(Backend):
         if prompt.steer and not self._frames.can_steer(session.id):
             raise SessionBusy(f"pi-web cannot steer the Retry in session {session.id!r}. Queue the prompt.")
         if prompt.model:
-            await self._call("POST", "/api/model", session.id, **_split_model(prompt.model))
+            provider, name = split_model(prompt.model)
+            await self._call("POST", "/api/model", session.id, provider=provider, id=name)
         self._frames.sent[session.id] = prompt.id
         mode = "steer" if prompt.steer else "followUp"
         await self._call(

@@ -53,6 +53,10 @@ class Frames:
         self._runs.clear()
         self._event = {}
 
+    def forget_session(self, session_id: str) -> None:
+        self.sent.pop(session_id, None)
+        self._runs.pop(session_id, None)
+
     def unreported(self) -> set[str]:
         """The sessions that work although their runtime says idle."""
         return {session_id for session_id, run in self._runs.items() if run.reported is False}

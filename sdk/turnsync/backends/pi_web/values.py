@@ -100,7 +100,7 @@ def output_of(result: object) -> str:
 
 
 def tool(call_id: str, name: object, arguments: object, state: ToolState, **fields: Any) -> ToolPart:
-    return ToolPart(call_id, wire.text(name), state, wire.table(arguments), call_id=call_id, **fields)
+    return ToolPart(call_id, wire.text(name), state, wire.details(arguments), call_id=call_id, **fields)
 
 
 def finished_tool(call_id: str, name: object, arguments: object, result: Json) -> ToolPart:
@@ -203,7 +203,9 @@ def stored_messages(session_id: str, rows: list[Any]) -> list[MessageUpdated]:
 
 def dialog(frame: Json, kind: str, payload: Json) -> Request:
     title, message = wire.text(payload.get("title")), wire.text(payload.get("message"))
-    details = {"kind": kind} | {key: payload[key] for key in ("placeholder", "prefill") if key in payload}
+    details = {"kind": kind} | {
+        key: wire.text(payload[key]) for key in ("placeholder", "prefill") if key in payload
+    }
     if timeout := wire.number(frame.get("timeout")):
         details["expires_at"] = (datetime.now(UTC) + timedelta(milliseconds=timeout)).isoformat()
     ids = wire.name(frame["id"]), wire.name(frame["sessionId"])
