@@ -46,8 +46,8 @@ def on_snapshot(mirror: Mirror, record: Record, snapshot: TranscriptSnapshot, fe
         mirror.changes += [MessageChanged(record.id, entry.id) for entry in changed]
     record.loaded |= fetch.whole and snapshot.whole
     if record.tickets:
-        for entry in log.entries[-len(snapshot.messages) - len(running) :]:
-            if entry.info.role is Role.USER:
+        for news in snapshot.messages:
+            if news.message.role is Role.USER and (entry := log.by_id.get(news.message.id)):
                 messages.recognise(mirror, record, entry)
     if record.runs:
         _regroup(mirror, record, log)
@@ -67,6 +67,7 @@ def on_snapshot(mirror: Mirror, record: Record, snapshot: TranscriptSnapshot, fe
 
 def _note_unheard_ends(mirror: Mirror, record: Record, changed: list[Entry]) -> None:
     """The stream may yet replay a turn that the transcript already shows to be over."""
+    record.ahead |= bool(changed) and not mirror.streaming and mirror.traits.stream_can_lag
     if step := next((each for each in reversed(changed) if each.is_last_step), None):
         record.ahead = mirror.traits.stream_can_lag
         if not (record.live and step in record.live.entries):
@@ -91,7 +92,8 @@ def _regroup(mirror: Mirror, record: Record, log: Log) -> None:
         if not owners and unplaced and _could_be(record, waiting[0], turn, bool(ordered)):
             owners = waiting[:1]
         if owners:
-            upto = max(map(waiting.index, owners)) + 1
+            # A run may be placed already, if the server stores two turns in another order than it ran them.
+            upto = max((at + 1 for at, run in enumerate(waiting) if run in owners), default=0)
             ordered += waiting[:upto]
             del waiting[:upto]
             _share(turn, owners, anchors)
@@ -116,7 +118,7 @@ def _share(turn: list[Entry], owners: list[Run], anchors: dict[Entry, Run]) -> N
     newest = last_step(turn)
     for run in owners:
         if run.entries and run.entries[-1] not in turn:
-            run.looks_whole = False
+            run.looks_whole, run.claim, run.error = False, None, None  # They were about a later turn.
         if newest and run.last_step in turn and run.last_step is not newest and not run.saw_idle:
             run.error = None  # The turn went on after it.
         run.entries = []

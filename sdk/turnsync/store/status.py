@@ -19,7 +19,7 @@ def on_started(mirror: Mirror, record: Record, fact: RunStarted) -> None:
     record.tick = mirror.tick
     if record.live and record.live.in_execution and record.live.entries:
         # Either the start is repeated or an end was lost. The transcript tells which.
-        mirror.fetches.want(FetchKind.TRANSCRIPT, record.id)
+        mirror.repair(record)
     run = _work(mirror, record, Running(None, started_at=fact.at), reported=not fact.unreported)
     run.in_execution = True
 
@@ -153,7 +153,8 @@ def _confirm_working(mirror: Mirror, record: Record, running: Running, fetch: Fe
         _expect_stream(mirror, record)
     elif news or fetch.reconcile:
         record.stream_says_working = True
-        record.ahead |= not mirror.streaming and mirror.traits.stream_can_lag
+    if mirror.traits.stream_can_lag and (not mirror.streaming or (news and record.settled_at)):
+        record.ahead = True
     _work(mirror, record, running)
     record.confirmed_at, record.last_check_at = mirror.now, None
     if news:

@@ -192,7 +192,8 @@ def _finish(mirror: Mirror, record: Record, run: Run, reason: EndReason) -> None
             entries, start = ticket.span()
             entries = entries[start:]
             if ending.outcome is Outcome.LOST:
-                entries = next(split_turns(entries), [])
+                # Nothing could be checked, so leave out whatever may be another turn's.
+                entries = next(split_turns(entries), []) if ticket.prompt or not ticket.text else []
             times = run.started_at, mirror.wall(run.ended_at)
             ticket.result = result_of(record.id, entries, ending, *times)
             record.tickets = tuple(each for each in record.tickets if each is not ticket)
