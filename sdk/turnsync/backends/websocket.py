@@ -13,8 +13,10 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketExce
 from websockets.frames import CloseCode
 
 from turnsync.backends import wire
+from turnsync.backends.address import is_loopback
 from turnsync.backends.base import FrameTooLarge, Sink, unreadable
 from turnsync.backends.http import Http, NoEffect
+from turnsync.backends.watchdog import Watchdog
 from turnsync.errors import ConnectError, ProtocolError
 from turnsync.store.facts import Fact
 
@@ -33,10 +35,12 @@ class SocketClosed(ConnectError):
 
 
 class _Connection(ClientConnection):
-    heard_at = 0.0
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.watchdog = Watchdog()
 
     def data_received(self, data: bytes) -> None:
-        self.heard_at = self.loop.time()
+        self.watchdog.heard()
         super().data_received(data)
 
 
@@ -49,9 +53,8 @@ class Socket:
     def __init__(self, http: Http, connection: _Connection, timeout: float) -> None:
         self._http = http
         self._connection = connection
-        self._timeout = timeout
         self._silent_for = 0.0
-        self._watchdog = connection.loop.call_later(timeout, self._check_silence)
+        connection.watchdog.start(timeout, lambda: self._give_up(timeout))
 
     async def send(self, frame: Any) -> None:
         """Raises `SocketClosed`, after which the frame may or may not have arrived."""
@@ -63,7 +66,7 @@ class Socket:
     async def receive(self) -> Any:
         """The next frame. Raises `SocketClosed`, `FrameTooLarge`, or one of `wire.MALFORMED`."""
         try:
-            return json.loads(await self._connection.recv())
+            return wire.parse(await self._connection.recv())
         except ConnectionClosed as closed:
             if closed.sent and closed.sent.code == CloseCode.MESSAGE_TOO_BIG and not closed.rcvd_then_sent:
                 raise FrameTooLarge from None
@@ -86,7 +89,7 @@ class Socket:
         asked_at = loop.time()
 
         def check() -> None:
-            if self._connection.heard_at < asked_at:
+            if self._connection.watchdog.heard_at < asked_at:
                 self._give_up(timeout)
 
         timer = loop.call_later(timeout, check)
@@ -96,21 +99,12 @@ class Socket:
             timer.cancel()
 
     async def close(self) -> None:
-        self._watchdog.cancel()
+        self._connection.watchdog.stop()
         try:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._connection.close(), _CLOSE_TIMEOUT)
         finally:
             self._connection.transport.abort()
-
-    def _check_silence(self) -> None:
-        """Counts bytes and not frames, so that a large frame on a slow link is no silence."""
-        loop = self._connection.loop
-        due = self._connection.heard_at + self._timeout
-        if due > loop.time():
-            self._watchdog = loop.call_at(due, self._check_silence)
-        else:
-            self._give_up(self._timeout)
 
     def _give_up(self, silent_for: float) -> None:
         self._silent_for = silent_for
@@ -137,12 +131,11 @@ async def open_socket(
 ) -> AsyncIterator[Socket]:
     """`timeout` is the watchdog. With `ping`, our own pings keep a server without heartbeats talking."""
     url = httpx.URL(http.root + path, params=params)
-    is_local = url.host in ("localhost", "::1") or url.host.startswith("127.")
     try:
         connection = await _ConnectWithoutRedirects(
             str(url.copy_with(scheme=url.scheme.replace("http", "ws"))),
             additional_headers=list(http.headers.items()),
-            proxy=None if is_local else True,
+            proxy=None if is_loopback(http.root) else True,
             open_timeout=_OPEN_TIMEOUT,
             ping_interval=timeout / 2.5 if ping else None,
             ping_timeout=None,
