@@ -42,6 +42,8 @@ class Traits:
     has_todos: bool = False
     retries_stalls: bool = False
     """The server retries a stalled run itself, and tells only the stream. Lost frames may hide that."""
+    closes_within: float = 0.0
+    """Seconds by which the closing of a stopped turn's last message may trail the idle, on a busy server."""
     retries_in_place: bool = False
     """A retry adds no message of its own: its steps join the turn that failed."""
 

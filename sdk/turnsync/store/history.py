@@ -19,15 +19,14 @@ def tail_start(record: Record) -> str | None:
     if log is None:
         return None
     verified = log.by_id.get(log.verified or "")
-    if verified is None:
-        if record.loaded:
-            return None
-        if unseen := [
-            ticket.prompt_id for ticket in record.tickets if ticket.prompt_id and not ticket.prompt
-        ]:
-            return unseen[0]
+    if verified is None and record.loaded:
+        return None
+    unseen = [ticket for ticket in record.tickets if ticket.prompt_id and not ticket.prompt]
+    if unseen and not record.loaded and unseen[0].after not in log.by_id:
+        return unseen[0].prompt_id
     known = [
         verified,
+        *(log.by_id.get(ticket.after or "") for ticket in unseen),
         *(run.entries[0] for run in record.runs if run.entries),
         *(each.prompt for each in record.tickets),
     ]

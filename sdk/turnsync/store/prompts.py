@@ -36,7 +36,7 @@ class Prompts:
             ticket.prompt_id, ticket.resumes = None, True
         record.tickets += (ticket,)
         record.used = True
-        record.open_log()
+        ticket.after = record.open_log().verified
         return ticket
 
     def has_arrived(self, ticket: Ticket) -> bool:

@@ -43,6 +43,8 @@ class Run:
     tail_after: int = 0
     """The end is announced once a tail that was asked for after this tick is in."""
     looks_whole: bool = False
+    looked_after: float = 0.0
+    """How long after the end its open last message was last asked for."""
     looked_again: bool = False
 
     @property
@@ -67,6 +69,8 @@ class Ticket:
     born: int
     prompt_id: str | None = None
     text: str | None = None
+    after: str | None = None
+    """A stored message that is older than the prompt."""
     accepted: bool = False
     prompt: Entry | None = None
     run: Run | None = None

@@ -13,6 +13,7 @@ from turnsync.store.runs import Run, Ticket, ending_of, result_of, split_turns, 
 
 START_WINDOW = 5.0
 CLOSING_GRACE = 1.0
+_UNEXPLAINED_CLOSING = 4.0
 _NOTHING_TO_FETCH = (EndReason.DELETED, EndReason.EVICTED, EndReason.TIMEOUT, EndReason.DISCONNECTED)
 
 
@@ -162,12 +163,24 @@ def _is_ripe(mirror: Mirror, record: Record, run: Run) -> bool:
         return True
     if run.claim and not (step.has_open_parts and record.in_use):
         return True
-    # After an abort or an error, the last message closes a moment after the idle.
-    if waited:
-        run.looked_again, run.tail_after = True, mirror.next_tick()
-        mirror.fetches.want(FetchKind.TRANSCRIPT, record.id)
-    mirror.wake(record, run.ended_at + (mirror.turn_timeout if waited else CLOSING_GRACE))
+    _await_closing(mirror, record, run)
     return False
+
+
+def _await_closing(mirror: Mirror, record: Record, run: Run) -> None:
+    """After an abort or an error, the last message closes after the idle. Until then it looks cut off."""
+    limit = mirror.traits.closes_within if run is record.runs[-1] else 0.0
+    if not (run.saw_idle or run.error or run.stopping):
+        # With no sign of a stop, it is far more likely that the server died and nothing will close.
+        limit = min(limit, _UNEXPLAINED_CLOSING)
+        mark_interrupted(mirror, record, run.entries)
+    look_at = run.ended_at + max(CLOSING_GRACE, min(2 * run.looked_after, limit))
+    if mirror.now >= look_at:
+        run.looked_after, run.tail_after = mirror.now - run.ended_at, mirror.next_tick()
+        run.looked_again = mirror.now >= run.ended_at + limit
+        mirror.fetches.want(FetchKind.TRANSCRIPT, record.id)
+        look_at = run.ended_at + mirror.turn_timeout
+    mirror.wake(record, look_at)
 
 
 def _finish(mirror: Mirror, record: Record, run: Run, reason: EndReason) -> None:

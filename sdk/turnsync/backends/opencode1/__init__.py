@@ -34,7 +34,7 @@ _DIFF_PAUSES = (0, 0.05, 0.15, 0.3, 0.5, 1)
 
 class Opencode1(Opencode):
     name = "opencode1"
-    traits = Traits(scope=Scope.DIRECTORY, has_todos=True)
+    traits = Traits(scope=Scope.DIRECTORY, has_todos=True, closes_within=10.0)
     heartbeat = 10.0
     subscribes_after = 0.015
     sessions_path = "/session"
