@@ -19,6 +19,7 @@ from turnsync.client.options import (
     SendOptions,
     WhenBusy,
     check_handler,
+    check_http_client,
     check_session_id,
     check_text,
     new_prompt_id,
@@ -47,9 +48,12 @@ class Commands:
     @classmethod
     async def connect(cls, config: Config, user_loop: asyncio.AbstractEventLoop | None) -> Self:
         async with AsyncExitStack() as resources:
-            http = config.http_client or await resources.enter_async_context(
-                own_client(config.address.roots[0])
-            )
+            http = config.http_client
+            if http is None or callable(http):
+                # Its sockets belong to this loop, which the blocking client's user cannot reach to close it.
+                made = http() if http else own_client(config.address.roots[0])
+                check_http_client(type(made))
+                http = await resources.enter_async_context(made)
             backend = await detect(http, config.address, config.backends, config.settings)
             resources.push_async_callback(backend.close)
             await backend.open()

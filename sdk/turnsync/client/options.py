@@ -23,6 +23,7 @@ from turnsync.store.text import well_formed
 Answers = str | Sequence[str | Sequence[str]]
 Decision = bool | Answers | None
 RequestHandler = Callable[[Request], Decision | Awaitable[Decision]]
+HttpClient = httpx.AsyncClient | Callable[[], httpx.AsyncClient]
 
 
 class ConnectOptions(TypedDict, total=False):
@@ -31,7 +32,7 @@ class ConnectOptions(TypedDict, total=False):
     password: str | None
     token: str | None
     headers: Mapping[str, str] | None
-    http_client: httpx.AsyncClient | None
+    http_client: HttpClient | None
     directory: str | os.PathLike[str] | None
     recheck_after: float
     turn_timeout: float
@@ -45,7 +46,7 @@ class Config:
     address: Address
     backends: list[str]
     settings: Settings
-    http_client: httpx.AsyncClient | None
+    http_client: HttpClient | None
     recheck_after: float
     turn_timeout: float
     transcript_budget: int
@@ -55,8 +56,8 @@ def configure(url: str, **options: Unpack[ConnectOptions]) -> Config:
     _refuse_unknown(options, ConnectOptions)
     check_text(**{name: options.get(name) for name in ("backend", "username", "password", "token")})
     http_client = options.get("http_client")
-    if http_client is not None and not isinstance(http_client, httpx.AsyncClient):
-        raise TypeError("http_client must be an httpx.AsyncClient, for the blocking client too.")
+    if isinstance(http_client, type) or not (http_client is None or callable(http_client)):
+        check_http_client(http_client if isinstance(http_client, type) else type(http_client))
     stream_timeout, key_file = options.get("stream_timeout"), options.get("key_file")
     address = parse_address(
         url, options.get("username"), options.get("password"), options.get("token"), options.get("headers")
@@ -99,6 +100,11 @@ def check_text(**given: object) -> None:
     for name, value in given.items():
         if not isinstance(value, str | None):
             raise TypeError(f"{name} must be a str, not {type(value).__name__}.")
+
+
+def check_http_client(kind: type) -> None:
+    if not issubclass(kind, httpx.AsyncClient):
+        raise TypeError("http_client must be or make an httpx.AsyncClient, for the blocking client too.")
 
 
 def check_session_id(session_id: object) -> None:
