@@ -15,7 +15,7 @@ SERVER_OF = {
     "opencode-client-python": "opencode1",
     "opencode-python-sdk": "opencode2",
 }
-HANG = 45
+HANG = 30
 """Seconds. The loops never ask the server, so an end that they missed stays missed."""
 
 

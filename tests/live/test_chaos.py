@@ -1,7 +1,8 @@
-"""A short chaos run on each real opencode server."""
+"""A short chaos run on each real opencode server, and the controls for the comparison with the peers."""
 
 import pytest
 
+from tests.chaos import peers
 from tests.chaos import run as chaos
 from tests.chaos.faults import ALL_FAULTS
 from tests.contract.servers.opencode import HARNESSES
@@ -9,7 +10,7 @@ from tests.contract.servers.opencode import HARNESSES
 pytestmark = [pytest.mark.live, pytest.mark.timeout(600)]
 
 
-@pytest.fixture(params=HARNESSES, ids=lambda kind: kind.name)
+@pytest.fixture(scope="module", params=HARNESSES, ids=lambda kind: kind.name)
 def harness(request):
     with request.param() as harness:
         yield harness
@@ -20,3 +21,9 @@ def test_no_turn_goes_wrong_on_twenty_sessions_under_every_fault(harness):
     assert not tally.mistakes, str(tally)
     assert len(tally.turns) >= 60
     assert set(tally.faults) == set(ALL_FAULTS)
+
+
+def test_the_peers_loops_make_no_mistake_without_faults(harness):
+    for peer in (name for name, server in peers.SERVER_OF.items() if server == harness.name):
+        tally = chaos.run(harness, turns=len(chaos.KINDS), faults={}, peer=peer)
+        assert (sorted(tally.turns), tally.mistakes) == (sorted(chaos.KINDS), []), peer
