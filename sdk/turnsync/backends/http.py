@@ -142,7 +142,9 @@ class Http:
                 if not response.is_success:
                     raise await self.refusal(method, path, response, changes_state)
                 yield response
-        except (httpx.HTTPError, OSError) as error:
+        except Exception as error:
+            if not _is_from_transport(error):
+                raise
             kind = ConnectError if changes_state and not _never_left(error) else NoEffect
             cause = (
                 "no answer in time" if isinstance(error, httpx.TimeoutException) else self.quote(str(error))
@@ -200,6 +202,11 @@ def _spellings(secret: str) -> Iterator[str]:
         raw = piece.encode(errors="replace")
         yield from (piece, quote(raw), quote(raw, safe=""), quote_plus(raw), repr(piece)[1:-1])
         yield from (json.dumps(piece, ensure_ascii=only_ascii)[1:-1] for only_ascii in (True, False))
+
+
+def _is_from_transport(error: Exception) -> bool:
+    # httpx-aiohttp lets aiohttp's own errors through when the answer is not valid HTTP.
+    return isinstance(error, httpx.HTTPError | OSError) or type(error).__module__.startswith("aiohttp.")
 
 
 def _never_left(error: Exception) -> bool:
