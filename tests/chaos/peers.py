@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from tests.benchmarks import environments
 from tests.chaos.truth import once_up
 
-SERVER_OF = {
+_SERVER_OF = {
     "opencode-ai": "opencode1",
     "opencode-py": "opencode1",
     "opencode-client-python": "opencode1",
@@ -17,6 +17,10 @@ SERVER_OF = {
 }
 HANG = 30
 """Seconds. The loops never ask the server, so an end that they missed stays missed."""
+
+
+def of(server):
+    return [name for name, spoken in _SERVER_OF.items() if spoken == server]
 
 
 class GaveUp(Exception):

@@ -1,7 +1,7 @@
 """Runs many turns on several sessions at once while things fail at random, and counts what went wrong.
 
     python -m tests.chaos.run opencode1 --turns 1000 --sessions 20 --seed 1
-    python -m tests.chaos.run opencode1 --turns 100 --sessions 20 --seed 1 --peer opencode-py
+    python -m tests.chaos.run opencode1 --turns 0 --peer-turns 100 --sessions 20 --seed 1
 
 It works on any contract harness that has a `proxy`. The opencode servers get every fault, the others
 those that strike sockets. The seed fixes turns and faults, not their timing.
@@ -14,7 +14,7 @@ import threading
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from itertools import chain, cycle, takewhile
 
@@ -29,38 +29,65 @@ TURN_LIMIT = 4 * PATIENCE
 _NO_SNAPSHOTS = {"opencode1": {"snapshot": False}, "opencode2": {"snapshots": False}}
 
 
-def run(harness, turns=200, sessions=4, seed=0, faults=None, peer=None, every_fault=False):
-    """With `every_fault`, it takes more turns than asked until each fault has struck.
+def run(harness, turns=200, **options):
+    return run_together(harness, {"turnsync": turns}, **options)["turnsync"]
 
+
+def run_together(harness, turns, sessions=4, seed=0, faults=None, every_fault=False):
+    """Each client named in `turns` takes that many, on sessions of its own. Returns a tally for each.
+
+    With `every_fault`, they take more until each fault has struck.
     A harness may define `during_chaos()`, a context manager for whatever its server needs meanwhile.
     """
-    tally, chance, has_truth = judge.Tally(), random.Random(seed), harness.name in truth.READERS
     if faults is None:
-        faults = ALL_FAULTS if has_truth else SOCKET_FAULTS
+        faults = ALL_FAULTS if harness.name in truth.READERS else SOCKET_FAULTS
+    struck, kills, chance = [], [], random.Random(seed)
+    tallies = {name: judge.Tally(faults=struck, kills=kills) for name in turns}
+    plans = {name: _plan(harness, count, chance) for name, count in turns.items()}
+    with ExitStack() as stack:
+        stack.enter_context(getattr(harness, "during_chaos", nullcontext)())
+        pool = stack.enter_context(ThreadPoolExecutor(sessions * len(turns)))
+        clients = {name: stack.enter_context(_connect(harness, name)) for name in turns}
+        ids = {
+            name: [clients[name].create_session(title=f"Chaos {n}").id for n in range(sessions)]
+            for name in turns
+        }
+        talks, attempts = [], defaultdict(dict)
+        with failing(harness, faults, chance, tallies[max(turns, key=turns.get)]) as all_struck:
+            for name, plan in plans.items():
+                more = takewhile(lambda _: every_fault and not all_struck(), cycle(plan))
+                for n, session_id in enumerate(ids[name]):
+                    share = chain(plan[n::sessions], more)
+                    talk = pool.submit(_converse, harness, clients[name], session_id, share, tallies[name])
+                    talks.append((name, talk))
+            for name, talk in talks:
+                attempts[name] |= talk.result()
+        for name, client in clients.items():
+            _judge_sessions(harness, client, attempts[name], tallies[name])
+    return tallies
+
+
+def _connect(harness, name="turnsync"):
+    return (
+        turnsync.connect(harness.url, **harness.options) if name == "turnsync" else peers.Peer(name, harness)
+    )
+
+
+def _plan(harness, turns, chance):
     kinds = [kind for kind in KINDS if kind not in harness.lacks]
     plan = [(kinds[n % len(kinds)], chance.uniform(0, LONGEST_FAULT)) for n in range(turns)]
     chance.shuffle(plan)
-    with (
-        getattr(harness, "during_chaos", nullcontext)(),
-        ThreadPoolExecutor(sessions) as pool,
-        peers.Peer(peer, harness) if peer else turnsync.connect(harness.url, **harness.options) as client,
-    ):
-        ids = [client.create_session(title=f"Chaos {n}").id for n in range(sessions)]
-        with failing(harness, faults, chance, tally) as all_struck:
-            more = takewhile(lambda _: every_fault and not all_struck(), cycle(plan))
-            talks = [
-                pool.submit(_converse, harness, client, session_id, chain(plan[n::sessions], more), tally)
-                for n, session_id in enumerate(ids)
-            ]
-            attempts = {session_id: made for talk in talks for session_id, made in talk.result().items()}
-        if has_truth:
+    return plan
+
+
+def _judge_sessions(harness, client, attempts, tally):
+    if harness.name in truth.READERS:
+        for session_id, made in attempts.items():
+            judge.count_repeats(harness.server, session_id, made, tally)
+    if not isinstance(client, peers.Peer):
+        with _connect(harness) as cold:
             for session_id, made in attempts.items():
-                judge.count_repeats(harness.server, session_id, made, tally)
-        if not peer:
-            with turnsync.connect(harness.url, **harness.options) as cold:
-                for session_id, made in attempts.items():
-                    judge.judge_mirror(client, cold, session_id, made, tally)
-    return tally
+                judge.judge_mirror(client, cold, session_id, made, tally)
 
 
 def _converse(harness, client, session_id, plan, tally):
@@ -129,18 +156,21 @@ def main():
     parser.add_argument("--turns", type=int, default=200)
     parser.add_argument("--sessions", type=int, default=4)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--peer", choices=peers.SERVER_OF, help="run this package's plain loop instead")
+    parser.add_argument("--peer-turns", type=int, default=0, help="for each peer that works with the server")
     parser.add_argument("--no-snapshots", action="store_true", help="spare opencode its git snapshots")
     given = parser.parse_args()
-    if given.peer and peers.SERVER_OF[given.peer] != given.server:
-        parser.error(f"{given.peer} works with {peers.SERVER_OF[given.peer]} only")
+    wanted = {"turnsync": given.turns} | dict.fromkeys(peers.of(given.server), given.peer_turns)
+    turns = {name: count for name, count in wanted.items() if count > 0}
+    if not turns:
+        parser.error("there is no turn to take")
     harness = harnesses[given.server]()
     if given.no_snapshots and given.server in _NO_SNAPSHOTS:
         harness.kind = partial(harness.kind, _NO_SNAPSHOTS[given.server])
     with harness:
-        tally = run(harness, given.turns, given.sessions, given.seed, peer=given.peer)
-    print(tally)
-    return bool(tally.mistakes)
+        tallies = run_together(harness, turns, given.sessions, given.seed)
+    for name, tally in tallies.items():
+        print(f"== {name}\n{tally}")
+    return "turnsync" in tallies and bool(tallies["turnsync"].mistakes)
 
 
 if __name__ == "__main__":

@@ -24,6 +24,8 @@ def test_no_turn_goes_wrong_on_twenty_sessions_under_every_fault(harness):
 
 
 def test_the_peers_loops_make_no_mistake_without_faults(harness):
-    for peer in (name for name, server in peers.SERVER_OF.items() if server == harness.name):
-        tally = chaos.run(harness, turns=len(chaos.KINDS), faults={}, peer=peer)
+    turns = dict.fromkeys(peers.of(harness.name), len(chaos.KINDS))
+    tallies = chaos.run_together(harness, turns, faults={})
+    assert tallies
+    for peer, tally in tallies.items():
         assert (sorted(tally.turns), tally.mistakes) == (sorted(chaos.KINDS), []), peer
