@@ -17,7 +17,7 @@ from turnsync.client.options import Config
 from turnsync.client.subscriptions import Hub, Queue
 from turnsync.client.waiting import Signal
 from turnsync.errors import AuthError, ConnectError, ProtocolError, SessionNotFound, TurnsyncError
-from turnsync.events import ConnectionChanged, Event, Resynced, Skipped
+from turnsync.events import ConnectionChanged, Event, Resynced, SessionRemoved, Skipped
 from turnsync.models import Connection, ConnectionState
 from turnsync.store import Fetch, FetchKind, Store
 from turnsync.store.facts import Fact, SessionDeleted
@@ -105,6 +105,8 @@ class Driver:
                 self.connection = evolve(self.connection, resyncs=change.resyncs)
             elif type(change) is Skipped:
                 log.warning("Resyncing after %s.", change.reason)
+            elif type(change) is SessionRemoved and change.session_id in self.store.mirror.deleted:
+                self.backend.forget(change.session_id)
 
     def _run_due(self) -> None:
         store = self.store
@@ -141,6 +143,8 @@ class Driver:
         self._fetch_errors.pop(name, None)
         with self.editing() as store:
             store.answer(fetch, snapshots, time.monotonic())
+        if fetch.key in store.mirror.deleted:
+            self.backend.forget(fetch.key)  # The fetch may have outlived its session.
         self.on_fetched(None)
 
     def _fetch_failed(self, fetch: Fetch, error: TurnsyncError) -> None:
@@ -162,6 +166,9 @@ class Driver:
             return await request
         except AuthError as error:
             self.end(ConnectionState.FAILED, error)
+            raise
+        except (ConnectError, RuntimeError):
+            self.ensure_open()  # Closing the client breaks the requests that are under way.
             raise
         except wire.MALFORMED as error:
             raise ProtocolError(

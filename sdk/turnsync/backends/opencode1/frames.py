@@ -29,7 +29,7 @@ class Frames:
             if not (type(session_id) is type(part_id) is type(text) is str):
                 raise TypeError("a delta's fields are not all strings")
             news: Sequence[Fact] = (
-                (Delta(session_id, part_id, text),) if body.get("field", "text") == "text" else ()
+                (Delta(wire.name(session_id), part_id, text),) if body.get("field", "text") == "text" else ()
             )
         elif kind == "sync":
             return ()

@@ -28,9 +28,9 @@ class Frames:
         kind = frame["type"]
         body = frame.get("data") or {}
         if part_kind := _DELTAS.get(kind):
-            session_id, text = body["sessionID"], body["delta"]
-            if not (type(session_id) is type(text) is str):
-                raise TypeError("a delta's fields are not all strings")
+            session_id, text = wire.name(body["sessionID"]), body["delta"]
+            if type(text) is not str:
+                raise TypeError("a delta is not a string")
             return (
                 Delta(
                     session_id, values.text_id(body["assistantMessageID"], part_kind, body["ordinal"]), text
