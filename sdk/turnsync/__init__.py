@@ -1,9 +1,8 @@
 """A live, self-correcting mirror of an agent server's sessions."""
 
-from turnsync.client.aio import AsyncClient, AsyncTurn, aconnect
-from turnsync.client.blocking import Client, Turn, connect
-from turnsync.client.options import StallRecovery
-from turnsync.client.views import Sessions, Subscription
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from turnsync.display.frames import to_pandas
 from turnsync.display.monitor import monitor
 from turnsync.errors import (
@@ -63,7 +62,32 @@ from turnsync.models import (
     Transcript,
     TurnResult,
 )
-from turnsync.store import Store
+
+if TYPE_CHECKING:
+    from turnsync.client.aio import AsyncClient, AsyncTurn, aconnect
+    from turnsync.client.blocking import Client, Turn, connect
+    from turnsync.client.options import StallRecovery
+    from turnsync.client.views import Sessions, Subscription
+    from turnsync.store import Store
+else:
+    # These bring in asyncio and httpx, so they load on first use.
+    _LAZY = {
+        "client.aio": ("AsyncClient", "AsyncTurn", "aconnect"),
+        "client.blocking": ("Client", "Turn", "connect"),
+        "client.options": ("StallRecovery",),
+        "client.views": ("Sessions", "Subscription"),
+        "store": ("Store",),
+    }
+
+    def __getattr__(name):
+        for module, names in _LAZY.items():
+            if name in names:
+                return globals().setdefault(name, getattr(import_module(f"{__name__}.{module}"), name))
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "AsyncClient",

@@ -1,8 +1,8 @@
 """Reads a server-sent event stream of JSON frames."""
 
+import asyncio
 import codecs
-import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import Any
 
 from httpx_sse import ServerSentEvent
@@ -14,6 +14,7 @@ from turnsync.backends.http import Http
 from turnsync.store.facts import Fact
 
 Decode = Callable[[Any, ServerSentEvent], Sequence[Fact]]
+_LONGEST_BURST = 256
 
 
 class FrameReader:
@@ -40,7 +41,7 @@ class FrameReader:
                 if len(data) > wire.MAX_EVENT_BYTES:
                     raise FrameTooLarge
                 try:
-                    facts += self._decode(json.loads(data), event)
+                    facts += self._decode(wire.parse(data), event)
                 except wire.MALFORMED as error:
                     facts.append(unreadable(error))
         return facts
@@ -61,6 +62,41 @@ async def read_stream(
         if "text/event-stream" not in response.headers.get("content-type", ""):
             raise http.wrong_kind("GET", path, response, "an event stream")
         feed = FrameReader(decode).feed
-        async for chunk in response.aiter_bytes():
-            if facts := feed(chunk):
+
+        def take(data: bytes) -> None:
+            if facts := feed(data):
                 sink(facts)
+
+        await _read_in_bursts(response.aiter_bytes(), take)
+
+
+async def _read_in_bursts(chunks: AsyncIterator[bytes], take: Callable[[bytes], None]) -> None:
+    """Join the chunks that are already here, and never wait for more.
+
+    Servers send a chunk for each event. A reader that is behind would otherwise pay for the lock and for
+    waking everyone once per event, and fall further behind.
+    """
+    burst: list[bytes] = []
+    arrived = asyncio.Event()
+
+    async def collect() -> None:
+        async for chunk in chunks:
+            if not burst:
+                arrived.set()
+            burst.append(chunk)
+            if len(burst) >= _LONGEST_BURST:
+                await asyncio.sleep(0)
+
+    collector = asyncio.create_task(collect())
+    collector.add_done_callback(lambda _: arrived.set())
+    try:
+        while burst or not collector.done():
+            await arrived.wait()
+            arrived.clear()
+            data = b"".join(burst)
+            burst.clear()
+            take(data)
+        collector.result()
+    finally:
+        collector.cancel()
+        await asyncio.gather(collector, return_exceptions=True)

@@ -9,21 +9,22 @@ _MOST_TRANSCRIPTS = 256
 
 def review(mirror: Mirror, record: Record) -> None:
     """Call when a session may have come to rest, or its transcript has changed while at rest."""
-    release(mirror, record)
-    if record.log is None or _is_needed(mirror, record):
-        return
-    if not record.used:
+    if not (record.used or _is_active(record)):
         record.log = None
+    if record.log is None or _is_active(record):
+        release(mirror, record)
         return
-    mirror.cached[record.id] = size = sum(entry.size() for entry in record.log.entries)
-    mirror.cached_size += size
+    # One that is held already keeps its place in the order: being fetched again is not being used.
+    size = sum(entry.size() for entry in record.log.entries)
+    mirror.cached_size += size - mirror.cached.get(record.id, 0)
+    mirror.cached[record.id] = size
     # The newest one stays, however large, since someone is about to read it.
     while len(mirror.cached) > 1 and (
         mirror.cached_size > mirror.budget or len(mirror.cached) > _MOST_TRANSCRIPTS
     ):
         oldest = mirror.records[next(iter(mirror.cached))]
         release(mirror, oldest)
-        if not _is_needed(mirror, oldest):
+        if not (_is_active(oldest) or mirror.fetches.has(FetchKind.TRANSCRIPT, oldest.id)):
             oldest.log, oldest.loaded, oldest.used = None, False, False
 
 
@@ -36,6 +37,5 @@ def release(mirror: Mirror, record: Record) -> None:
     mirror.cached_size -= mirror.cached.pop(record.id, 0)
 
 
-def _is_needed(mirror: Mirror, record: Record) -> bool:
-    fetching = mirror.fetches.has(FetchKind.TRANSCRIPT, record.id)
-    return bool(record.runs or record.requests or record.watched or (fetching and record.used))
+def _is_active(record: Record) -> bool:
+    return bool(record.runs or record.requests or record.watched)
