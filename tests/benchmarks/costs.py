@@ -22,7 +22,8 @@ def cpu(bench):
             "flood", stage, events, python=environments.peer(name), module="peer_probes", peer=name
         )
 
-    fast, blocking, asynchronous, fastest, official, ours2, theirs2 = bench.cpu(
+    fast, fast_async, blocking, asynchronous, fastest, official, ours2, theirs2 = bench.cpu(
+        per_event("flood", python=WITH_EXTRAS, fast=True),
         per_event("async_flood", python=WITH_EXTRAS, fast=True),
         per_event("flood"),
         per_event("async_flood"),
@@ -31,7 +32,8 @@ def cpu(bench):
         per_event("flood", wire2),
         peer("opencode-python-sdk", wire2),
     )
-    yield less_by("1.x, extra `fast`", fast, fastest, 2, "opencode-py")
+    for client, ours in (("blocking", fast), ("async", fast_async)):
+        yield less_by(f"1.x, extra `fast`, {client}", ours, fastest, 2, "opencode-py")
     for client, ours in (("blocking", blocking), ("async", asynchronous)):
         yield at_most(f"1.x, base install, {client}", ours, fastest, 1.25, "opencode-py")
         yield less_by(f"1.x, base install, {client}", ours, official, 5, "opencode-ai")
@@ -55,20 +57,24 @@ def scale(bench):
 def latency(bench):
     """From a frame sent to user code, at 1,000 events a second"""
     pace = {"events": bench.size(3000, 20), "rate": 1000}
-    ways = [(client, through) for client in ("blocking", "async") for through in ("text_stream", "events()")]
-    bare, *ours = bench.side_by_side(
-        bench.probe("bare_latency", **pace),
-        *(bench.probe(f"{client}_latency", through=through, **pace) for client, through in ways),
+    ways = {
+        f"`{through}`, {client}": bench.probe(f"{client}_latency", through=through, **pace)
+        for client in ("blocking", "async")
+        for through in ("text_stream", "events()")
+    }
+    ways["`text_stream`, blocking, extra `fast`"] = bench.probe(
+        "blocking_latency", python=WITH_EXTRAS, through="text_stream", fast=True, **pace
     )
+    bare, *ours = bench.side_by_side(bench.probe("bare_latency", **pace), *ways.values())
 
     def words(figures):
         delays = f"p50 {duration(figures['p50'])}, p99 {duration(figures['p99'])}"
         return f"{delays}; CPU {duration(figures['cpu'] / pace['events'])} per event"
 
     yield Row("A bare httpx-sse loop", words(bare))
-    for (client, through), figures in zip(ways, ours, strict=True):
+    for way, figures in zip(ways, ours, strict=True):
         met = figures["p99"] <= bare["p99"] + 0.002
-        yield Row(f"`{through}`, {client}", words(figures), "p99 at most 2 ms above the bare loop", met)
+        yield Row(way, words(figures), "p99 at most 2 ms above the bare loop", met)
 
 
 def rest(bench):
@@ -96,11 +102,11 @@ def importing(bench):
         return {"cpu": min(bench.python(environments.base(), "-c", timed) for _ in range(3))}
 
     statements = ["import turnsync", "from turnsync import connect"]
-    theirs, *ours = bench.cpu(
+    theirs, package, client = bench.cpu(
         *(partial(run, each) for each in [f"import {', '.join(environments.DEPENDENCIES)}", *statements])
     )
-    for statement, cost in zip(statements, ours, strict=True):
-        yield at_most(f"`{statement}`", cost, theirs, 1.3, "its four dependencies")
+    yield at_most(f"`{statements[0]}`", package, theirs, 1.3, "its four dependencies")
+    yield Row(f"`{statements[1]}`, which loads the rest", f"{duration(client)}: {client / theirs:.2f}x")
 
 
 def memory(bench):

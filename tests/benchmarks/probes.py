@@ -6,6 +6,7 @@ import threading
 import time
 import tracemalloc
 from contextlib import contextmanager
+from importlib import import_module
 from statistics import median
 
 import httpx
@@ -34,11 +35,15 @@ def _verify(client, texts):
     assert (client.connection.state, client.connection.resyncs) == ("live", 1), client.connection
 
 
+def _transport(fast):
+    return import_module("httpx_aiohttp").HttpxAiohttpClient if fast else None
+
+
 @contextmanager
-def watching(url, sessions, **options):
+def watching(url, sessions, fast=False):
     """A client that has loaded and follows so many running sessions, and their turns, the marker's last."""
     ids = [session_id(number) for number in range(sessions + 1)]
-    with turnsync.connect(url, **options) as client:
+    with turnsync.connect(url, transcript_budget=2**30, http_client=_transport(fast)) as client:
         for each in ids:
             client.messages(each)
         order(url, "begin", sessions=len(ids))
@@ -66,15 +71,15 @@ def flooded(client, turns, **shape):
     _verify(client, load.answers(sessions=len(turns) - 1, **shape))
 
 
-def flood(url, sessions, **shape):
-    with watching(url, sessions) as (client, turns), flooded(client, turns, **shape) as figures:
+def flood(url, sessions, fast=False, **shape):
+    with watching(url, sessions, fast) as (client, turns), flooded(client, turns, **shape) as figures:
         pass
     return figures
 
 
 def async_flood(url, sessions, fast=False, **shape):
-    async def measure(**options):
-        async with turnsync.aconnect(url, **options) as client:
+    async def measure():
+        async with turnsync.aconnect(url, http_client=_transport(fast)) as client:
             turns = await _awatch(client, sessions)
             order(url, "flood", sessions=sessions, **shape)
             with cpu_time() as figures:
@@ -83,13 +88,7 @@ def async_flood(url, sessions, fast=False, **shape):
             _verify(client, load.answers(sessions=sessions, **shape))
             return figures
 
-    async def on_aiohttp():
-        from httpx_aiohttp import HttpxAiohttpClient
-
-        async with HttpxAiohttpClient() as http:
-            return await measure(http_client=http)
-
-    return asyncio.run(on_aiohttp() if fast else measure())
+    return asyncio.run(measure())
 
 
 class Arrivals:
@@ -131,8 +130,8 @@ def _text(item):
     return item if isinstance(item, str) else getattr(item, "text", "")
 
 
-def blocking_latency(url, through, **pace):
-    with watching(url, 1) as (client, turns):
+def blocking_latency(url, through, fast=False, **pace):
+    with watching(url, 1, fast) as (client, turns):
         source = turns[0].text_stream if through == "text_stream" else client.events()
         arrivals = Arrivals(url, **pace)
         for item in source:

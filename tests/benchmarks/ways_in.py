@@ -85,11 +85,11 @@ def _ways(bench):
     """Each is a name, the usual size, and what makes a run of a given size."""
     probe, flood = bench.probe, bench.size(50_000, 100)
 
-    def history(name, size, **arguments):
-        return probe(name, {"history": size}, **arguments)
+    def history(name, count, **arguments):
+        return probe(name, {"history": count}, **arguments)
 
-    def crowd(name, size, **arguments):
-        return probe(name, {"known": size}, **arguments)
+    def crowd(name, count, **arguments):
+        return probe(name, {"known": count}, **arguments)
 
     deltas, messages, sessions = bench.size(20_000, 100), 2 * bench.size(2500), bench.size(1000, 60)
     yield "`text_stream`, {:,} deltas", deltas, lambda n: probe("text_stream", events=n)
