@@ -83,7 +83,7 @@ def _watch(bench, known, events, terminal):
 
 def _ways(bench):
     """Each is a name, the usual size, and what makes a run of a given size."""
-    probe, flood = bench.probe, bench.size(50_000, 100)
+    probe, flood = bench.probe, bench.size(20_000, 100)
 
     def history(name, count, **arguments):
         return probe(name, {"history": count}, **arguments)
@@ -91,7 +91,7 @@ def _ways(bench):
     def crowd(name, count, **arguments):
         return probe(name, {"known": count}, **arguments)
 
-    deltas, messages, sessions = bench.size(20_000, 100), 2 * bench.size(2500), bench.size(1000, 60)
+    deltas, messages, sessions = bench.size(10_000, 100), 2 * bench.size(2500), bench.size(1000, 60)
     yield "`text_stream`, {:,} deltas", deltas, lambda n: probe("text_stream", events=n)
     yield "`updates(0.01)`, {:,} deltas", deltas, lambda n: probe("updates", events=n)
     yield "`events()`, 1 subscriber, {:,} deltas", deltas, lambda n: probe("subscribers", events=n, count=1)
