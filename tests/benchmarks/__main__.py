@@ -10,13 +10,13 @@ from tests.benchmarks.bench import Bench, table
 SECTIONS = {
     "cpu": costs.cpu,
     "scale": costs.scale,
-    "latency": costs.latency,
-    "rest": costs.rest,
+    "ways": ways_in.ways,
     "import": costs.importing,
     "memory": costs.memory,
-    "ways": ways_in.ways,
-    "connect": real_servers.connect,
+    "rest": costs.rest,
     "corrections": real_servers.corrections,
+    "connect": real_servers.connect,
+    "latency": costs.latency,
 }
 
 
