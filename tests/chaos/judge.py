@@ -102,7 +102,7 @@ def _left_by_kill(harness, attempt, tally):
         stored = truth.Stored(prompt, attempt.sent_at)
     if stored.outcome or not tally.killed_since(stored.created):
         return None
-    return None if truth.once_up(lambda: server.busy(attempt.session_id)) else stored
+    return None if truth.once_up(server, lambda: server.busy(attempt.session_id)) else stored
 
 
 def judge_failure(attempt, error, tally):

@@ -50,7 +50,7 @@ class Peer:
             self._reader.join()
 
     def create_session(self, title="Chaos"):
-        return SimpleNamespace(id=once_up(lambda: self._server.create_session(title)))
+        return SimpleNamespace(id=once_up(self._server, lambda: self._server.create_session(title)))
 
     def send(self, session_id, prompt, on_request):
         turn = self._turns[session_id] = _Turn(self._server, session_id, on_request)
@@ -87,7 +87,7 @@ class _Turn:
             yield self._ended.result().text
 
     def abort(self):
-        once_up(lambda: self._server.abort(self._session_id))
+        once_up(self._server, lambda: self._server.abort(self._session_id))
 
     def wait(self, timeout):
         if not futures.wait([self._ended], min(timeout, HANG)).done:

@@ -15,7 +15,10 @@ CLOSED = OPEN | {"content": [{"type": "text", "text": "Done"}], "finish": "stop"
 
 def server_with(*messages, busy=False, calls=1):
     model = SimpleNamespace(calls=lambda _: [None] * calls)
-    return SimpleNamespace(backend="opencode2", messages=lambda _: messages, busy=lambda _: busy, model=model)
+    is_up = SimpleNamespace(wait=lambda _: True)
+    return SimpleNamespace(
+        backend="opencode2", is_up=is_up, messages=lambda _: messages, busy=lambda _: busy, model=model
+    )
 
 
 def attempt(kind="text", text="", ran=False):

@@ -1,6 +1,6 @@
 """What an opencode server has stored of each turn, read past the proxy and without turnsync."""
 
-import time
+from contextlib import suppress
 from dataclasses import dataclass
 
 import httpx
@@ -54,18 +54,15 @@ def _opencode2(messages):
 READERS = {"opencode1": _opencode1, "opencode2": _opencode2}
 
 
-def once_up(ask):
-    """The answer, as soon as the server is there to give it."""
+def once_up(server, ask):
+    """The answer, as soon as the server is there. One that is still starting may never answer."""
 
     def attempt():
-        try:
-            return [ask()]
-        except (httpx.TransportError, Starting):
-            time.sleep(0.25)  # It needs the processor to start.
-            return None
+        with suppress(httpx.TransportError, Starting):
+            return server.is_up.wait(1) and [ask()]
 
-    return wait_for(attempt, 120, "the server to come back")[0]
+    return wait_for(attempt, 180, "the server to come back")[0]
 
 
 def stored_turns(server, session_id):
-    return READERS[server.backend](once_up(lambda: server.messages(session_id)))
+    return READERS[server.backend](once_up(server, lambda: server.messages(session_id)))

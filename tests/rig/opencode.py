@@ -13,6 +13,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+import threading
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any, Self
@@ -59,6 +60,7 @@ class Opencode(ABC):
         self._executable = self._install()
         self._extra_config = config or {}
         self._process: Process | None = None
+        self.is_up = threading.Event()
         self._gated_commands: list[GatedCommand] = []
         self.root = Path(tempfile.mkdtemp(prefix=f"turnsync-{self.backend}-")).resolve()
         self._environment = scratch_environment(self.root)
@@ -96,14 +98,17 @@ class Opencode(ABC):
         environment = self._environment | self._variables() | config
         self._process = Process(command, Path(self.directory), environment, self.log)
         self._process.wait_ready(self._healthy)
+        self.is_up.set()
 
     def stop(self) -> None:
         """SIGTERM. The data stays."""
+        self.is_up.clear()
         if self._process:
             self._process.terminate()
             self._process = None
 
     def kill9(self) -> None:
+        self.is_up.clear()
         if self._process:
             self._process.kill9()
             self._process = None
