@@ -1,6 +1,6 @@
 """A model of an agent server: what it stores, and the frames that it sends in each wire's dialect."""
 
-import copy
+import json
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -114,7 +114,9 @@ class Server:
             yield from self.complete(session, turn, step)
 
     def send(self, session, body, **traits):
-        frame = Frame(copy.deepcopy(body), session.turns[-1] if session and session.turns else None, **traits)
+        frame = Frame(
+            json.loads(json.dumps(body)), session.turns[-1] if session and session.turns else None, **traits
+        )
         if self.listener:
             self.listener(frame)
 
@@ -239,7 +241,7 @@ class AmicodeModel(Opencode1Model):
 
     def send(self, session, body, **traits):
         cursor = f"e{self._epoch}:{len(self._log) + 1}"
-        self._log.append(Frame(copy.deepcopy(body), session.turns[-1], cursor, **traits))
+        self._log.append(Frame(json.loads(json.dumps(body)), session.turns[-1], cursor, **traits))
         if self.listener:
             self.listener(self._log[-1])
 

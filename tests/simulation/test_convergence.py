@@ -1,15 +1,17 @@
-"""Seeded schedules of work and faults. TURNSYNC_SCHEDULES sets how many run on each wire."""
+"""Seeded schedules of work and faults. TURNSYNC_SCHEDULES sets how many run, spread over the wires."""
 
 import os
 
 import pytest
-from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import HealthCheck, Phase, given, note, seed, settings
 from hypothesis import strategies as st
 
 from tests.simulation.server import MODELS
 from tests.simulation.world import ACTIONS, run
 
-SCHEDULES = int(os.environ.get("TURNSYNC_SCHEDULES", "300"))
+PER_BATCH = 250
+BATCHES = int(os.environ.get("TURNSYNC_SCHEDULES", "750")) // PER_BATCH
+WIRES = list(MODELS)
 
 
 def decode(data):
@@ -18,17 +20,20 @@ def decode(data):
     return [(ACTIONS[which % len(ACTIONS)], detail >> 4, detail & 15) for which, detail in pairs]
 
 
-@pytest.mark.timeout(120 + SCHEDULES // 10)
-@pytest.mark.parametrize("wire", MODELS)
-@seed(1)
-@settings(
-    max_examples=SCHEDULES,
-    deadline=None,
-    database=None,
-    phases=[Phase.generate],
-    report_multiple_bugs=False,
-    suppress_health_check=list(HealthCheck),
-)
-@given(schedule=st.binary(min_size=120, max_size=200).map(decode))
-def test_the_mirror_converges_under_any_faults(wire, schedule):
-    run(wire, schedule)
+@pytest.mark.parametrize(("wire", "batch"), [(WIRES[each % len(WIRES)], each) for each in range(BATCHES)])
+def test_the_mirror_converges_under_any_faults(wire, batch):
+    @seed(batch)
+    @settings(
+        max_examples=PER_BATCH,
+        deadline=None,
+        database=None,
+        phases=[Phase.generate],
+        report_multiple_bugs=False,
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(st.binary(min_size=80, max_size=160))
+    def converges(data):
+        note(f"run({wire!r}, {decode(data)})")
+        run(wire, decode(data))
+
+    converges()

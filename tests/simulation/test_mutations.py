@@ -21,8 +21,8 @@ MUTATIONS = {
     "seq check": ("status", "fact.seq <= record.seq", "False"),
     "seq forgotten on a fresh stream": (
         "reconcile",
-        "record.seq, record.ahead = None,",
-        "_, record.ahead = None,",
+        "record.seq = None",
+        "pass",
     ),
     "recency guard against a late idle": ("status", GUARD, "if running and record.tick > fetch.tick:"),
     "recency guard against a late busy": ("status", GUARD, "if not running and record.tick > fetch.tick:"),
@@ -63,7 +63,7 @@ def test_a_disabled_rule_is_caught(rule, suite, tmp_path):
     ran = subprocess.run(
         [sys.executable, "-m", "pytest", "-xq", "-p", "no:cacheprovider", *SUITES[suite]],
         cwd=ROOT,
-        env={**os.environ, "PYTHONPATH": str(tmp_path), "TURNSYNC_SCHEDULES": "2000"},
+        env={**os.environ, "PYTHONPATH": str(tmp_path), "TURNSYNC_SCHEDULES": "6000"},
         capture_output=True,
         text=True,
     )

@@ -103,11 +103,16 @@ class World(Bench):
     # What the network does.
 
     def connect(self, *_):
+        self.subscribe()
+        if self.pipe and self.pipe[0].body["type"] == "server.connected":
+            self.deliver()
+
+    def subscribe(self, *_):
+        """The server starts to send, but even its greeting is still on the way."""
         if self.pipe is None:
             cursor = getattr(self.frames, "cursor", None)
             self.pipe = deque(self.server.greeting(cursor and cursor.value))
             self.server.listener = self.pipe.append
-            self._receive(self.pipe.popleft())
 
     def disconnect(self, *_):
         self.pipe = self.server.listener = self.last_frame = None
@@ -116,8 +121,9 @@ class World(Bench):
 
     def deliver(self, _=0, amount=0):
         for _ in range(1 + amount):
-            if self.pipe:
-                self._receive(self.pipe.popleft())
+            if not self.pipe:
+                return
+            self._receive(self.pipe.popleft())
 
     def _receive(self, frame):
         self.last_frame = frame
@@ -129,12 +135,12 @@ class World(Bench):
 
     def drop(self, _, amount):
         for _ in range(1 + amount % 4):
-            if self.pipe:
+            if self.pipe and self.store.mirror.streaming:
                 self.pipe.popleft()
                 self.lost_silently = True
 
     def gap(self, _, amount):
-        if self.pipe is not None:
+        if self.pipe is not None and self.store.mirror.streaming:
             for _ in range(min(amount, len(self.pipe))):
                 self.pipe.popleft()
             self._receive(Frame({"type": "amicode.sync.gap"})) if self.wire != "opencode2" else self.feed(
@@ -157,10 +163,8 @@ class World(Bench):
         body = {"sessionID": session.id, "status": {"type": "idle"}}
         if self.wire == "amicode":
             body["seq"] = 0
-        if (
-            session.turns[-1].outcome
-            or (self.wire == "amicode"
-            and not self.store.mirror.records[session.id].seq)
+        if session.turns[-1].outcome or (
+            self.wire == "amicode" and not self.store.mirror.records[session.id].seq
         ):
             self.misled.add(session.turns[-1])
         self.pipe.append(Frame({"type": "session.status", "properties": body}))
@@ -336,7 +340,18 @@ ACTIONS = (
     *["pause"] * 4,
     *["fetch"] * 3,
     *["flush", "read", "land", "send", "connect"] * 2,
-    *["reply", "drop", "gap", "repeat", "stray_idle", "refuse", "disconnect", "restart", "sleep"],
+    *[
+        "reply",
+        "drop",
+        "gap",
+        "repeat",
+        "stray_idle",
+        "refuse",
+        "disconnect",
+        "restart",
+        "sleep",
+        "subscribe",
+    ],
 )
 
 

@@ -61,6 +61,7 @@ class Entry:
         "born",
         "continues",
         "ends",
+        "heard",
         "id",
         "info",
         "interrupted",
@@ -87,6 +88,8 @@ class Entry:
         self.prompt_id: str | None = None
         self.provisional = self.starts_turn = False
         self.typed = False
+        # The stream has spoken of it, and not only snapshots.
+        self.heard = False
         self.interrupted = False
         self.ends: Ending | None = None
         # Whether the stream showed this message opening a turn or joining one. None: it did not show.

@@ -39,7 +39,12 @@ def tail_start(record: Record) -> str | None:
 def on_snapshot(mirror: Mirror, record: Record, snapshot: TranscriptSnapshot, fetch: Fetch) -> None:
     log = record.open_log()
     running = {entry for run in record.runs for entry in run.entries}
+    joins_up = (
+        snapshot.whole or not log.entries or any(each.message.id in log.by_id for each in snapshot.messages)
+    )
     changed = log.merge(snapshot, fetch.tick, running)
+    if not joins_up and snapshot.messages:
+        mirror.repair(record)
     mirror.touched.add(record.id)
     if mirror.with_details and (record.loaded or not fetch.whole):
         mirror.changes += [MessageChanged(record.id, entry.id) for entry in changed]
@@ -48,8 +53,18 @@ def on_snapshot(mirror: Mirror, record: Record, snapshot: TranscriptSnapshot, fe
         for news in snapshot.messages:
             if news.message.role is Role.USER and (entry := log.by_id.get(news.message.id)):
                 messages.recognise(mirror, record, entry)
+    had_messages = bool(record.live and record.live.entries)
     if record.runs:
         _regroup(mirror, record, log)
+    if (
+        record.live
+        and record.live.entries
+        and not had_messages
+        and mirror.fetches.has(FetchKind.STATUS, record.scope or "")
+    ):
+        # These messages may be newer than the status that is on its way.
+        record.tick = mirror.tick
+        mirror.fetches.want(FetchKind.STATUS, record.scope or "", reconcile=fetch.reconcile)
     _note_unheard_ends(mirror, record, changed)
     _mark_leftovers(mirror, record, log, len(snapshot.messages), fetch)
     requests.drop_dead(mirror, record)
@@ -88,7 +103,8 @@ def _regroup(mirror: Mirror, record: Record, log: Log) -> None:
     for turn in split_turns(log.entries, turn_start(log.entries, first)):
         owners = [anchors[entry] for entry in turn if entry in anchors]
         unplaced = waiting and waiting[0] not in anchors.values()
-        if not owners and unplaced and _could_be(record, waiting[0], turn, bool(ordered)):
+        is_ours = any(prompt in turn for prompt in prompts)
+        if not owners and unplaced and (is_ours or _could_be(record, waiting[0], turn, bool(ordered))):
             owners = waiting[:1]
         if owners:
             # A run may be placed already, if the server stores two turns in another order than it ran them.
@@ -96,7 +112,7 @@ def _regroup(mirror: Mirror, record: Record, log: Log) -> None:
             ordered += waiting[:upto]
             del waiting[:upto]
             _share(turn, owners, anchors)
-        elif ordered or any(prompt in turn for prompt in prompts):
+        elif ordered or is_ours:
             ordered += filter(None, [_unseen_run(mirror, record, turn, ordered[-1] if ordered else None)])
     ordered += waiting
     # The start that was announced is now that of the oldest.
@@ -107,7 +123,8 @@ def _regroup(mirror: Mirror, record: Record, log: Log) -> None:
 
 
 def _anchor(record: Record, log: Log, run: Run) -> Entry | None:
-    own = (each.prompt for each in record.tickets if each.run is run and each.born < run.born)
+    opened = (each for each in record.tickets if each.run is run is record.runs[-1] and each.born < run.born)
+    own = (ticket.prompt for ticket in opened)
     return next((entry for entry in chain(run.entries, own) if entry and entry.id in log.by_id), None)
 
 
@@ -138,7 +155,8 @@ def _could_be(record: Record, run: Run, turn: list[Entry], follows_known: bool) 
     written, settled = last.info.created_at, record.settled_at
     if (written <= settled) if written and settled else (last.ends and last.born < run.born):
         return False
-    return run.reason is not None or not (last.ends or last.is_last_step)
+    is_over = bool(last.ends or last.is_last_step)
+    return (is_over or not run.unproven) if run.reason else not is_over
 
 
 def _unseen_run(mirror: Mirror, record: Record, turn: list[Entry], before: Run | None) -> Run | None:

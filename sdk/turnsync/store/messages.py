@@ -34,7 +34,7 @@ def on_message(mirror: Mirror, record: Record, fact: MessageUpdated) -> None:
     if entry is None:
         if (record.log and message.id in record.log.removed) or _is_past(record, message):
             return
-        if message.role is Role.ASSISTANT and message.done and not (message.created_at or message.parts):
+        if _cannot_be_placed(record, fact):
             _missed(mirror, record)
             return
         entry = _add(mirror, record, fact)
@@ -56,12 +56,18 @@ def _is_past(record: Record, message: Message) -> bool:
     """Whether it belongs to an earlier turn, whose messages we do not hold."""
     if record.loaded or not message.created_at:
         return False
-    oldest = record.log.entries[0].info.created_at if record.log and record.log.entries else None
-    if record.ahead and oldest and message.created_at < oldest:
-        return True
     if not record.settled_at:
         return False
     return message.created_at <= record.settled_at if record.ahead else message.created_at < record.settled_at
+
+
+def _cannot_be_placed(record: Record, fact: MessageUpdated) -> bool:
+    """It closes a step that we never saw open, or is older than a message that a snapshot has shown."""
+    message, log = fact.message, record.log
+    if message.created_at is None:
+        return message.role is Role.ASSISTANT and message.done and not message.parts
+    shown = log.by_id.get(log.verified or "") if log and not fact.provisional else None
+    return bool(shown and shown.info.created_at and message.created_at < shown.info.created_at)
 
 
 def _add(mirror: Mirror, record: Record, fact: MessageUpdated) -> Entry:
@@ -84,11 +90,15 @@ def _add(mirror: Mirror, record: Record, fact: MessageUpdated) -> Entry:
         run.entries.append(entry)
         if len(run.entries) == 1:
             mirror.changed(record)
+        if not run.announced:
+            mirror.wake(record, mirror.now)
         if run.in_execution and len(run.entries) > 1 and not (log.stale or overlaps):
             entry.opens = False
         if entry.is_step:
             run.rejected = False
             run.error = run.error if run.saw_idle else None
+    elif record.runs and not record.runs[-1].entries and entry.is_step and fact.message.done:
+        record.runs[-1].entries = [entry]  # The closing of a step can trail its turn's end.
     elif not (record.ahead or log.stale):
         entry.opens = True if before is None or _has_ended(record, before) else None
     if not run:
@@ -226,7 +236,7 @@ def on_part_removed(mirror: Mirror, record: Record, fact: PartRemoved) -> None:
 
 
 def _changed(mirror: Mirror, record: Record, entry: Entry) -> None:
-    entry.tick = mirror.tick
+    entry.tick, entry.heard = mirror.tick, True
     if mirror.with_details:
         mirror.changes.append(MessageChanged(record.id, entry.id))
     if record.requests:

@@ -51,7 +51,8 @@ class Reconciler:
         for record in mirror.records.values():
             record.catch_up_by = None
             if not resumed:
-                record.seq, record.ahead = None, False
+                # `ahead` stays: a proxy may have held this stream back since before the last poll.
+                record.seq = None
         self.start(frames_lost=not resumed)
 
     def start(self, *, frames_lost: bool) -> None:

@@ -24,6 +24,8 @@ class Run:
 
     start_by: float | None = None
     """Set while an accepted prompt has not been seen to start. Until then no idle ends the run."""
+    unproven: bool = False
+    """Only a snapshot speaks of it, and may mean the last moment of a turn that we have announced."""
     seen_working: bool = False
     in_execution: bool = False
     unreported: bool = False
@@ -97,7 +99,11 @@ class Ticket:
         run = self.run
         if run is None or self.prompt_id is None or self.prompt in run.entries:
             return False
-        return run.born < self.born or self.prompt is not None or any(each.is_prompt for each in run.entries)
+        return run.born < self.born or self.prompt is not None or any(map(_may_be_prompt, run.entries))
+
+
+def _may_be_prompt(entry: Entry) -> bool:
+    return entry.is_prompt or (entry.info.role is Role.USER and not entry.parts)
 
 
 def last_step(entries: Sequence[Entry]) -> Entry | None:
@@ -131,7 +137,9 @@ def opens_turn(entries: Sequence[Entry], at: int) -> bool:
 
 
 def turn_start(entries: Sequence[Entry], at: int) -> int:
-    while at and not entries[at].is_prompt and not opens_turn(entries, at):
+    while at and not (entries[at].is_prompt or opens_turn(entries, at)):
+        if entries[at].is_step and entries[at - 1].is_last_step:
+            break  # Its prompt is missing, or it had none.
         at -= 1
     return at
 
@@ -143,6 +151,12 @@ def split_turns(entries: Sequence[Entry], start: int = 0) -> Iterator[list[Entry
             start = at
     if start < len(entries):
         yield list(entries[start:])
+
+
+def unbroken(entries: Sequence[Entry]) -> list[Entry]:
+    """The first turn of these, up to any step that was left open."""
+    turn = next(split_turns(entries), [])
+    return turn[: next((at + 1 for at, each in enumerate(turn) if not each.info.done), None)]
 
 
 def ending_of(entries: Sequence[Entry], run: Run | None = None) -> Ending:

@@ -51,7 +51,7 @@ def on_info(mirror: Mirror, info: SessionInfo, tick: int) -> Record | None:
             record.info_tick = tick
         if record and info.fresh:
             mirror.set_confirmed(record, True)
-    if record:
+    if record and record.info is not info:
         _update(mirror, record, info, tick)
     return record
 

@@ -17,11 +17,12 @@ def on_started(mirror: Mirror, record: Record, fact: RunStarted) -> None:
     if record.ahead and fact.at and record.settled_at and fact.at < record.settled_at:
         return
     record.tick = mirror.tick
-    if record.live and record.live.in_execution and record.live.entries:
+    if record.live and record.live.entries and (record.live.in_execution or record.live.last_step):
         # Either the start is repeated or an end was lost. The transcript tells which.
         mirror.repair(record)
     run = _work(mirror, record, Running(None, started_at=fact.at), reported=not fact.unreported)
-    run.in_execution = True
+    run.in_execution, run.unproven = True, False
+    turns.announce(mirror, record)
 
 
 def on_ended(mirror: Mirror, record: Record, fact: RunEnded) -> None:
@@ -57,7 +58,9 @@ def on_error(mirror: Mirror, record: Record, fact: ErrorReported) -> None:
             ticket.early_error = ticket.early_error or fact.ending
         return
     record.tick = mirror.tick
-    if not record.ahead or run.start_by is not None:
+    step = run.last_step
+    may_be_replayed = record.ahead or (step is not None and not step.heard)
+    if not may_be_replayed or run.start_by is not None:
         run.error = run.error or fact.ending
     if run.start_by is not None:
         # It may be the last turn's error, repeated, so our prompt still gets a moment to start.
@@ -155,6 +158,11 @@ def _confirm_working(mirror: Mirror, record: Record, running: Running, fetch: Fe
         record.stream_says_working = True
     if mirror.traits.stream_can_lag and (not mirror.streaming or (news and record.settled_at)):
         record.ahead = True
+    if news:
+        run = turns.begin(mirror, record, turns.unclaimed_tail(record))
+        run.unproven = mirror.traits.stream_can_lag and record.settled_at is not None
+    elif record.live and mirror.wall(fetch.asked_at - turns.CLOSING_GRACE) >= record.live.noticed_at:
+        record.live.unproven = False
     _work(mirror, record, running)
     record.confirmed_at, record.last_check_at = mirror.now, None
     if news:

@@ -1,6 +1,7 @@
 """A run's life: it begins, it ends, and the end is announced once its outcome and text are in hand."""
 
 from datetime import datetime
+from itertools import takewhile
 
 from turnsync.events import MessageChanged, StatusChanged, TurnEnded, TurnStarted
 from turnsync.models import EndReason, Outcome, Retry, Role, Status
@@ -9,7 +10,7 @@ from turnsync.store.entry import Entry
 from turnsync.store.facts import Ending
 from turnsync.store.fetches import FetchKind
 from turnsync.store.mirror import Mirror, Record
-from turnsync.store.runs import Run, Ticket, ending_of, result_of, split_turns, turn_start
+from turnsync.store.runs import Run, Ticket, ending_of, result_of, turn_start, unbroken
 
 START_WINDOW = 5.0
 CLOSING_GRACE = 1.0
@@ -58,9 +59,9 @@ def unclaimed_tail(record: Record) -> list[Entry]:
     entries = record.log.entries if record.log else []
     if not entries or entries[-1].ends or entries[-1].is_last_step or entries[-1].info.role is Role.SYSTEM:
         return []
-    tail = entries[turn_start(entries, len(entries) - 1) :]
     taken = {entry for run in record.runs for entry in run.entries}
-    return [entry for entry in tail if entry not in taken]
+    newest_first = reversed(entries[turn_start(entries, len(entries) - 1) :])
+    return list(takewhile(lambda entry: not (entry in taken or entry.is_last_step), newest_first))[::-1]
 
 
 def await_start(mirror: Mirror, record: Record, ticket: Ticket) -> None:
@@ -139,7 +140,7 @@ def announce(mirror: Mirror, record: Record) -> None:
     """Tell of starts and ends in order, each as soon as it can be told truthfully."""
     while record.runs:
         run = record.runs[0]
-        if not run.announced:
+        if not run.announced and (run.entries or not run.unproven):
             run.announced = True
             mirror.changes.append(TurnStarted(record.id, run.started_at))
         if run.reason is None or not _is_ripe(mirror, record, run):
@@ -189,7 +190,8 @@ def _finish(mirror: Mirror, record: Record, run: Run, reason: EndReason) -> None
         seal(mirror, record, run.entries, ending)
     elif reason not in _NOTHING_TO_FETCH:
         mark_interrupted(mirror, record, run.entries)
-    mirror.changes.append(TurnEnded(record.id, ending.outcome, reason, ending.error))
+    if run.announced:
+        mirror.changes.append(TurnEnded(record.id, ending.outcome, reason, ending.error))
     mirror.touched.add(record.id)
     for ticket in [each for each in record.tickets if each.run is run]:
         # A prompt that steered a turn dies with it, unless it just missed the end and starts its own.
@@ -206,7 +208,7 @@ def _finish(mirror: Mirror, record: Record, run: Run, reason: EndReason) -> None
             entries = entries[start:]
             if ending.outcome is Outcome.LOST:
                 # Nothing could be checked, so leave out whatever may be another turn's.
-                entries = next(split_turns(entries), []) if ticket.prompt or not ticket.text else []
+                entries = unbroken(entries) if ticket.prompt or not ticket.text else []
             times = run.started_at, mirror.wall(run.ended_at)
             ticket.result = result_of(record.id, entries, ending, *times)
             record.tickets = tuple(each for each in record.tickets if each is not ticket)
