@@ -77,7 +77,7 @@ class Replies:
         self._roster = roster
         self._stopper = stopper
         self._user_code = user_code
-        self._under_way: set[str] = set()
+        self._under_way = stopper.replies_under_way
         self._handed_out: set[str] = set()
         driver.on_requests = self._hand_out
 
@@ -102,6 +102,7 @@ class Replies:
         finally:
             with driver.editing():
                 self._under_way.discard(request.id)
+                store.mirror.touched.add(request.session_id)
 
     async def _insist(self, request: Request, reply: Reply, deadline: float) -> bool:
         """A repeated reply is harmless, since the server finds the request gone."""

@@ -20,6 +20,7 @@ class Stopper:
         self._driver = driver
         self._roster = roster
         self._under_way: list[str] = []
+        self.replies_under_way: set[str] = set()
 
     def is_stopping(self, session_id: str) -> bool:
         """Meanwhile no prompt or reply may go out, since the abort could overtake it."""
@@ -61,6 +62,8 @@ class Stopper:
         def can_be_reached() -> bool:
             if run is None or run.reason:
                 return True
+            if any(held.request.id in self.replies_under_way for held in record.requests):
+                return False
             return run.start_by is None and not pauses.is_between_legs(driver.store.mirror, record)
 
         self._under_way.append(session_id)
