@@ -17,6 +17,7 @@ MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeE
 _Row = TypeVar("_Row")
 _LATEST_MS = 9e12  # In 2255. Later times would overflow in pandas.
 _DEEPEST = 64
+_CONTAINERS = frozenset((dict, list))
 _CUT = "[nested too deeply]"
 _decode = json.JSONDecoder(parse_constant=lambda _: None).decode
 log = logging.getLogger("turnsync")
@@ -35,7 +36,7 @@ def _cut_deep(root: object) -> None:
     level = [root] if isinstance(root, dict | list) else []
     for _ in range(_DEEPEST):
         members = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [inner for each in members for inner in each if type(inner) in (dict, list)]
+        level = [inner for each in members for inner in each if type(inner) in _CONTAINERS]
         if not level:
             return
     for each in filter(None, level):
@@ -63,8 +64,7 @@ def texts(value: object) -> tuple[str, ...]:
 
 
 def number(value: object) -> float | None:
-    is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    return value if is_number and abs(value) < 2**63 else None  # type: ignore[arg-type, return-value]
+    return value if (type(value) is int or type(value) is float) and abs(value) < 2**63 else None
 
 
 def count(value: object) -> int:
