@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
+from heapq import nsmallest
 
 from attrs import frozen
 
@@ -66,10 +67,8 @@ def table(sessions: Collection[Session], limit: int = ROWS, last: Column = _LAST
 def _most_urgent(sessions: Iterable[Session], limit: int) -> list[tuple[int, Session]]:
     """In the tree's order. One session's many idle subagents must not crowd out another that is waiting."""
     rows = list(tree(sessions))
-    by_urgency = sorted(
-        (each for _, each in rows), key=lambda each: (not each.requests, not each.tree_working)
-    )
-    kept = {each.id for each in by_urgency[:limit]}
+    urgent = nsmallest(limit, rows, key=lambda row: (not row[1].requests, not row[1].tree_working))
+    kept = {each.id for _, each in urgent}
     return [(depth, each) for depth, each in rows if each.id in kept]
 
 

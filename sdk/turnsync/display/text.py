@@ -55,9 +55,11 @@ def tree(sessions: Iterable[Session]) -> Iterator[tuple[int, Session]]:
     for session in unlisted.values():
         children[session.parent_id if session.parent_id in unlisted else None].append(session)
     # Sessions in a parent cycle have no root, so whatever is left over follows.
-    stack = [(0, session) for session in reversed([*children[None], *unlisted.values()])]
-    while stack:
-        depth, session = stack.pop()
-        if unlisted.pop(session.id, None):
-            yield depth, session
-            stack += [(depth + 1, child) for child in reversed(children[session.id])]
+    for root in [*children[None], *unlisted.values()]:
+        stack = [(0, root)] if root.id in unlisted else None
+        while stack:
+            depth, session = stack.pop()
+            if unlisted.pop(session.id, None):
+                yield depth, session
+                if session.id in children:
+                    stack += [(depth + 1, child) for child in reversed(children[session.id])]
