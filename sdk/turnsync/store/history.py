@@ -66,16 +66,16 @@ def on_snapshot(mirror: Mirror, record: Record, snapshot: TranscriptSnapshot, fe
         record.tick = mirror.tick
         mirror.fetches.want(FetchKind.STATUS, record.scope or "", reconcile=fetch.reconcile)
     _note_unheard_ends(mirror, record, changed)
-    _mark_leftovers(mirror, record, log, len(snapshot.messages), fetch)
     requests.drop_dead(mirror, record)
     for run in record.runs:
-        if run.tail_after < fetch.tick:
-            run.tail_after = 0
+        if 0 < run.tail_after < fetch.tick:
+            run.tail_after = log.stale  # Frames may have been lost since this tail was asked for.
     if record.live:
         _read_live_run(mirror, record, record.live)
     if not (log.entries or record.catch_up_by or record.settled_at):
         record.ahead = False
     turns.announce(mirror, record)
+    _mark_leftovers(mirror, record, log, snapshot, fetch)
     budget.review(mirror, record)
 
 
@@ -125,7 +125,14 @@ def _regroup(mirror: Mirror, record: Record, log: Log) -> None:
 def _anchor(record: Record, log: Log, run: Run) -> Entry | None:
     opened = (each for each in record.tickets if each.run is run is record.runs[-1] and each.born < run.born)
     own = (ticket.prompt for ticket in opened)
-    return next((entry for entry in chain(run.entries, own) if entry and entry.id in log.by_id), None)
+    held = (entry for entry in chain(run.entries, own) if entry and entry.id in log.by_id)
+    earlier = {entry for each in record.runs[: record.runs.index(run)] for entry in each.entries}
+
+    def is_its_own(entry: Entry) -> bool:
+        """A late stream can hand a run the steps of the turn before it."""
+        return log.entries[turn_start(log.entries, log.position(entry))] not in earlier
+
+    return next((entry for entry in held if not (earlier and entry.is_step) or is_its_own(entry)), None)
 
 
 def _share(turn: list[Entry], owners: list[Run], anchors: dict[Entry, Run]) -> None:
@@ -187,14 +194,17 @@ def _unseen_run(mirror: Mirror, record: Record, turn: list[Entry], before: Run |
     return run
 
 
-def _mark_leftovers(mirror: Mirror, record: Record, log: Log, count: int, fetch: Fetch) -> None:
+def _mark_leftovers(
+    mirror: Mirror, record: Record, log: Log, snapshot: TranscriptSnapshot, fetch: Fetch
+) -> None:
     newest = last_step(log.entries)
     at_rest = newest is not None and not record.runs
     if at_rest and newest and not newest.info.done and not newest.interrupted:
         # The turn may have begun a moment ago, so the server has the last word.
         mirror.check(record)
     idle = at_rest and record.confirmed and log.entries[-1].tick <= fetch.tick
-    turns.mark_leftovers(mirror, record, max(0, len(log.entries) - count), idle=idle)
+    oldest = log.by_id.get(snapshot.messages[0].message.id) if snapshot.messages else None
+    turns.mark_leftovers(mirror, record, log.position(oldest) if oldest else 0, idle=idle)
 
 
 def _read_live_run(mirror: Mirror, record: Record, run: Run) -> None:

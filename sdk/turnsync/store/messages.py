@@ -100,7 +100,8 @@ def _add(mirror: Mirror, record: Record, fact: MessageUpdated) -> Entry:
     elif record.runs and not record.runs[-1].entries and entry.is_step and fact.message.done:
         record.runs[-1].entries = [entry]  # The closing of a step can trail its turn's end.
     elif not (record.ahead or log.stale):
-        entry.opens = True if before is None or _has_ended(record, before) else None
+        answers_it = before is not None and before.is_prompt and entry.is_step and not before.ends
+        entry.opens = True if before is None or (_has_ended(record, before) and not answers_it) else None
     if not run:
         for ticket in record.tickets:
             ticket.early_error = None

@@ -19,7 +19,7 @@ def on_opened(mirror: Mirror, record: Record, fact: RequestOpened) -> None:
 
 
 def on_closed(mirror: Mirror, record: Record, fact: RequestClosed) -> None:
-    mirror.dead_requests.add(fact.request_id)
+    mirror.dead_requests.add(fact.request_id, mirror.tick)
     if fact.request_id in mirror.requests:
         if record.live and fact.rejected:
             record.live.rejected = True
@@ -33,7 +33,18 @@ def on_snapshot(mirror: Mirror, snapshot: RequestsSnapshot, asked: int) -> None:
     for request in snapshot.requests:
         owner = mirror.records.get(request.session_id)
         if owner and owner.live and owner.idle_tick < asked:
+            if _was_given_up_too_soon(mirror, owner, request, asked):
+                mirror.dead_requests.discard(request.id)
             _add(mirror, owner, HeldRequest(request, asked, streamed=False))
+
+
+def _was_given_up_too_soon(mirror: Mirror, record: Record, request: Request, asked: int) -> bool:
+    """A false idle ended its turn: the session still works, on the very step that asked."""
+    step = record.log.last if record.log and not record.log.stale else None
+    goes_on = (
+        step is not None and step.id == request.message_id and step.ends is not None and not step.info.done
+    )
+    return goes_on and not mirror.dead_requests.after(request.id, asked)
 
 
 def end_turn(mirror: Mirror, record: Record, entries: list[Entry], *, lost: bool, goes_on: bool) -> None:
@@ -58,7 +69,7 @@ def settle(
     for request in gone:
         del mirror.requests[request.id]
         if dead:
-            mirror.dead_requests.add(request.id)
+            mirror.dead_requests.add(request.id, mirror.tick)
         mirror.changes.append(RequestSettled(record.id, request))
     if gone:
         record.requests = tuple(held for held in record.requests if held.request.id in mirror.requests)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from datetime import datetime
+from itertools import pairwise
 
 from attrs import Factory, define
 
@@ -154,9 +155,13 @@ def split_turns(entries: Sequence[Entry], start: int = 0) -> Iterator[list[Entry
 
 
 def unbroken(entries: Sequence[Entry]) -> list[Entry]:
-    """The first turn of these, up to any step that was left open."""
-    turn = next(split_turns(entries), [])
-    return turn[: next((at + 1 for at, each in enumerate(turn) if not each.info.done), None)]
+    """The first of these messages, for as long as each must belong to the same turn as the one before."""
+    breaks = (
+        at
+        for at, (before, entry) in enumerate(pairwise(entries), 1)
+        if entry.is_prompt or before.is_last_step or not before.info.done
+    )
+    return list(entries[: next(breaks, None)])
 
 
 def ending_of(entries: Sequence[Entry], run: Run | None = None) -> Ending:

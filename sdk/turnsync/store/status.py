@@ -156,7 +156,8 @@ def _confirm_working(mirror: Mirror, record: Record, running: Running, fetch: Fe
         _expect_stream(mirror, record)
     elif news or fetch.reconcile:
         record.stream_says_working = True
-    if mirror.traits.stream_can_lag and (not mirror.streaming or (news and record.settled_at)):
+    unheard = not (record.live and record.live.seen_working)
+    if mirror.traits.stream_can_lag and (not mirror.streaming or (unheard and record.settled_at)):
         record.ahead = True
     if news:
         run = turns.begin(mirror, record, turns.unclaimed_tail(record))
