@@ -117,7 +117,7 @@ def _cut_connection(server):
     """The rest of the turn is lost with the connection."""
     with _mid_answer(server) as (proxy, finish, corrected):
         ended = proxy.swallow(_is_end)
-        proxy.swallow(bool)
+        proxy.swallow(lambda frame: "server.connected" not in frame)
         finish()
         ended.wait_hit()
         began = time.monotonic()
