@@ -53,18 +53,19 @@ def on_snapshot(mirror: Mirror, record: Record, snapshot: TranscriptSnapshot, fe
         for news in snapshot.messages:
             if news.message.role is Role.USER and (entry := log.by_id.get(news.message.id)):
                 messages.recognise(mirror, record, entry)
-    had_messages = bool(record.live and record.live.entries)
+    had_no_messages = not (record.live and record.live.entries)
     if record.runs:
         _regroup(mirror, record, log)
+    scope = record.scope or ""
     if (
-        record.live
+        had_no_messages
+        and record.live
         and record.live.entries
-        and not had_messages
-        and mirror.fetches.has(FetchKind.STATUS, record.scope or "")
+        and mirror.fetches.has(FetchKind.STATUS, scope)
     ):
         # These messages may be newer than the status that is on its way.
         record.tick = mirror.tick
-        mirror.fetches.want(FetchKind.STATUS, record.scope or "", reconcile=fetch.reconcile)
+        mirror.fetches.want(FetchKind.STATUS, scope, reconcile=fetch.reconcile)
     _note_unheard_ends(mirror, record, changed)
     requests.drop_dead(mirror, record)
     for run in record.runs:
@@ -75,7 +76,8 @@ def on_snapshot(mirror: Mirror, record: Record, snapshot: TranscriptSnapshot, fe
     if not (log.entries or record.catch_up_by or record.settled_at):
         record.ahead = False
     turns.announce(mirror, record)
-    _mark_leftovers(mirror, record, log, snapshot, fetch)
+    if record.log is log:
+        _mark_leftovers(mirror, record, log, snapshot, fetch)
     budget.review(mirror, record)
 
 
