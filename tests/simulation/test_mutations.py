@@ -43,7 +43,6 @@ ALSO_BY_SIMULATION = [
     "recency guard against a late idle",
     "doubt about an idle",
     "idle snapshot clears",
-    "text stops at a hole",
 ]
 
 
