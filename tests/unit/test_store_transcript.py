@@ -91,6 +91,15 @@ def test_text_that_the_server_discards_for_a_retry_is_not_repeated(scene, again,
     assert scene.store.messages(SID)[1].text == again
 
 
+def test_a_lost_turn_does_not_take_text_that_came_after_a_hole():
+    scene = Scene()
+    ticket = scene.store.prompts.open(SID, "u1", "Go")
+    scene.feed(prompt(), facts.RunStarted(SID), facts.Gap("test"))
+    scene.feed(step("a9", TextPart("p9", "Perhaps another turn's"), created=9))
+    scene.wait(306)
+    assert (ticket.result.outcome, ticket.result.text) == ("lost", "")
+
+
 def test_a_late_transcript_undoes_neither_a_new_message_nor_a_removal(scene):
     scene.store.resync()
     scene.settle()

@@ -43,6 +43,7 @@ class Log:
 
     def add(self, message: Message, tick: int) -> Entry:
         entry = self.by_id[message.id] = Entry(message, tick)
+        entry.after_hole = bool(self.stale)
         self.entries.append(entry)
         return entry
 
@@ -143,7 +144,7 @@ class Log:
         entry = self.by_id.get(message.id)
         if entry is None:
             entry = self.by_id[message.id] = Entry(message, asked)
-        newer_here = entry.tick > asked
+        newer_here, entry.after_hole = entry.tick > asked, False
         if not (newer_here and entry.info.done == message.done) or news.ends:
             entry.update(news)
         for part in message.parts:

@@ -159,7 +159,7 @@ def unbroken(entries: Sequence[Entry]) -> list[Entry]:
     breaks = (
         at
         for at, (before, entry) in enumerate(pairwise(entries), 1)
-        if entry.is_prompt or before.is_last_step or not before.info.done
+        if entry.is_prompt or entry.after_hole or before.is_last_step or not before.info.done
     )
     return list(entries[: next(breaks, None)])
 
