@@ -153,6 +153,9 @@ class Hermes(Backend):
         feed = await channel.subscribed(fetch.key)
         was_over = feed.last_over
         rows, whole = await self._read_back(fetch)
+        if rows:
+            # It is stored, so from now on its absence means that someone deleted it.
+            await self._named(SessionInfo(fetch.key))
         turns = feed.read(rows)
         if turns and turns[-1].id not in (feed.last_over, feed.turn and feed.turn.id):
             # Rows do not say whether their turn goes on, and they may be ahead of the events.
