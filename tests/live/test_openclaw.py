@@ -197,6 +197,9 @@ def test_only_a_silent_compacted_direct_chat_is_recovered(gateway, client, may_j
     for _ in range(2):
         client.send(old, scripts.text(), model=OTHER_MODEL).wait(2 * PATIENCE)
     assert gateway.call("sessions.compact", key=old)["compacted"]
+    # The compaction counts as a turn, and a prompt is held until its tail has been fetched.
+    client.resync()
+    until(client, lambda: not client._commands.driver.store.mirror.records[old].runs)
     events, prompt = client.events(), scripts.stall(once=True)
 
     may_judge.clear()
