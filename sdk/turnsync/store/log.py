@@ -124,6 +124,8 @@ class Log:
         self.fetched, self.verified = True, next(reversed(fetched), None)
         if self.stale < asked:
             self.stale = 0
+            for entry in local:
+                entry.after_hole = False
         return gone + [entry for entry in merged if before.get(entry.id) != entry.frozen()]
 
     def _covered_from(self, fetched: Mapping[str, MessageUpdated], asked: int) -> int:
