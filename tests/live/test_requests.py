@@ -119,7 +119,10 @@ def test_aborting_the_root_ends_a_waiting_subagent(client, session_id, tmp_path)
     [request] = await_state(client, session_id, "waiting").requests
     turn.abort()
     assert client.approve(request) is False
-    assert turn.result.outcome == "aborted"
+    # 1.x cancels the subagent first, and an instant model can finish the parent before its own abort lands.
+    finished_first = not (turn.result.messages[-1].error or turn.result.messages[-1].interrupted)
+    answered = finished_first and turn.result.text
+    assert turn.result.outcome == ("completed" if answered else "aborted")
     await_state(client, session_id, "idle")
     assert not (tmp_path / "file").exists()
 
