@@ -1,7 +1,10 @@
 """What the contract suite needs from a server. Each module in `servers/` exports its own as `HARNESSES`."""
 
 from collections.abc import Callable
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+
+from tests.rig.proxy import FaultProxy
 
 
 @dataclass
@@ -29,28 +32,37 @@ class Harness:
     """The outcomes that a turn may have when the server dies under it."""
     empty_outcome = "completed"
 
-    url: str
-    """Where clients connect: through a proxy, so that `outage` can cut them off."""
+    kind: Callable
+    """Makes the server: a context manager with a `url` and `release_gates()`."""
     options: dict
-    """The other arguments of `connect`. Without `backend`, so that detection is tested too."""
+    """The arguments of `connect` besides `url`. Without `backend`, so that detection is tested too."""
 
     def __enter__(self):
+        with ExitStack() as stack:
+            self.server = stack.enter_context(self.kind())
+            self.proxy = stack.enter_context(FaultProxy(self.server.url))
+            self._stack = stack.pop_all()
+        self.url = self.proxy.url
         return self
 
     def __exit__(self, *exception):
-        raise NotImplementedError
+        self._stack.close()
 
     def reset(self):
         """After each test: end all faults and open all gates."""
-        raise NotImplementedError
+        self.proxy.restore()
+        self.server.release_gates()
 
     def case(self, kind) -> Case:
         """A new prompt of this kind: text, tool, empty, failed, fails_once, gated or approval."""
         raise NotImplementedError
 
+    @contextmanager
     def outage(self):
-        """A context manager during which clients cannot reach the server, which goes on working."""
-        raise NotImplementedError
+        """Clients cannot reach the server, which goes on working."""
+        self.proxy.refuse()
+        yield
+        self.proxy.restore()
 
     def wait_idle(self, session_id):
         """Block until the server has finished the session's turn, without asking through a client."""

@@ -1,27 +1,14 @@
 import uuid
-from contextlib import ExitStack, contextmanager
 
 from tests.contract.harness import Case, Harness
 from tests.rig.agenta import KEY
 from tests.rig.agenta_stand_in import Gate, StandIn
-from tests.rig.proxy import FaultProxy
 
 
 class AgentaHarness(Harness):
     """A stand-in, since the server cannot be installed from a package."""
 
-    name = "agenta"
-
-    def __enter__(self):
-        with ExitStack() as stack:
-            self.server = stack.enter_context(StandIn())
-            self.proxy = stack.enter_context(FaultProxy(self.server.url))
-            self._stack = stack.pop_all()
-        self.url, self.options = self.proxy.url, {"token": KEY}
-        return self
-
-    def __exit__(self, *exception):
-        self._stack.close()
+    name, kind, options = "agenta", StandIn, {"token": KEY}
 
     def reset(self):
         self.proxy.restore()
@@ -50,12 +37,6 @@ class AgentaHarness(Harness):
 
         self.server.scripts[prompt := f"{kind} {unique}"] = script
         return Case(prompt, head + rest, head, gate.wait_reached, gate.release, lambda: bool(ran))
-
-    @contextmanager
-    def outage(self):
-        self.proxy.refuse()
-        yield
-        self.proxy.restore()
 
     def wait_idle(self, session_id):
         self.server.wait(lambda: not self.server.is_running(session_id))

@@ -1,31 +1,14 @@
 import uuid
-from contextlib import ExitStack, contextmanager
 
 from tests.contract.harness import Case, Harness
 from tests.rig import scripts
 from tests.rig.hermes import PASSWORD
 from tests.rig.hermes_agent import ScriptedStudio
 from tests.rig.process import wait_for
-from tests.rig.proxy import FaultProxy
 
 
 class HermesHarness(Harness):
-    name = "hermes"
-
-    def __enter__(self):
-        with ExitStack() as stack:
-            self.server = stack.enter_context(ScriptedStudio())
-            self.proxy = stack.enter_context(FaultProxy(self.server.url))
-            self._stack = stack.pop_all()
-        self.url, self.options = self.proxy.url, {"password": PASSWORD}
-        return self
-
-    def __exit__(self, *exception):
-        self._stack.close()
-
-    def reset(self):
-        self.proxy.restore()
-        self.server.release_gates()
+    name, kind, options = "hermes", ScriptedStudio, {"password": PASSWORD}
 
     def case(self, kind):
         unique = uuid.uuid4().hex
@@ -43,12 +26,6 @@ class HermesHarness(Harness):
         return Case(
             prompt, scripts.answer(prompt), has_run=lambda: f"touch {unique}" in self.server.commands_run
         )
-
-    @contextmanager
-    def outage(self):
-        self.proxy.refuse()
-        yield
-        self.proxy.restore()
 
     def wait_idle(self, session_id):
         wait_for(lambda: not self.server.conversation(session_id).working, what="the turn to end")

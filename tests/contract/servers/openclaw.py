@@ -8,10 +8,9 @@ class OpenClawHarness(Opencode1Harness):
     after_kill9 = frozenset({"completed"})
     empty_outcome = "failed"
 
-    def __enter__(self):
-        super().__enter__()
-        self.options = self.server.options
-        return self
+    @property
+    def options(self):
+        return self.server.options
 
     def during_chaos(self):
         """With no approver connected, the Gateway denies a command unasked. This one only listens."""

@@ -1,12 +1,10 @@
 import uuid
-from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from tests.contract.harness import Case, Harness
 from tests.rig import scripts
 from tests.rig.opencode import Opencode1, Opencode2
 from tests.rig.process import wait_for
-from tests.rig.proxy import FaultProxy
 
 
 def scripted_case(server, kind):
@@ -30,29 +28,12 @@ def scripted_case(server, kind):
 class Opencode1Harness(Harness):
     name, live, kind = "opencode1", True, Opencode1
 
-    def __enter__(self):
-        with ExitStack() as stack:
-            self.server = stack.enter_context(self.kind())
-            self.proxy = stack.enter_context(FaultProxy(self.server.url))
-            self._stack = stack.pop_all()
-        self.url, self.options = self.proxy.url, {"password": self.server.password}
-        return self
-
-    def __exit__(self, *exception):
-        self._stack.close()
-
-    def reset(self):
-        self.proxy.restore()
-        self.server.release_gates()
+    @property
+    def options(self):
+        return {"password": self.server.password}
 
     def case(self, kind):
         return scripted_case(self.server, kind)
-
-    @contextmanager
-    def outage(self):
-        self.proxy.refuse()
-        yield
-        self.proxy.restore()
 
     def wait_idle(self, session_id):
         wait_for(lambda: not self.server.busy(session_id), what="the turn to end")

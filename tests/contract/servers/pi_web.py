@@ -1,8 +1,5 @@
-from contextlib import ExitStack
-
 from tests.contract.servers.opencode import Opencode1Harness
 from tests.rig.pi_web import PiWebServer
-from tests.rig.proxy import FaultProxy
 
 
 class PiWebHarness(Opencode1Harness):
@@ -10,13 +7,12 @@ class PiWebHarness(Opencode1Harness):
     # pi saves a session with its first answer, so the case would lose its session. test_pi_web has its own.
     lacks = frozenset({"kill9"})
 
-    def __enter__(self):
-        with ExitStack() as stack:
-            self.server = stack.enter_context(PiWebServer(self.old))
-            self.proxy = stack.enter_context(FaultProxy(self.server.url))
-            self._stack = stack.pop_all()
-        self.url, self.options = self.proxy.url, {"token": self.server.token}
-        return self
+    def kind(self):
+        return PiWebServer(self.old)
+
+    @property
+    def options(self):
+        return {"token": self.server.token}
 
     def reset(self):
         super().reset()
