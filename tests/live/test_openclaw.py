@@ -1,9 +1,6 @@
 """What the real Gateway does beyond the contract that all servers share."""
 
-import asyncio
 import re
-import threading
-import uuid
 
 import pytest
 
@@ -14,8 +11,7 @@ from tests.contract.servers.openclaw import OpenClawHarness
 from tests.contract.test_contract import prompts_of, tools_of
 from tests.rig import scripts
 from tests.rig.openclaw import OTHER_MODEL, Gateway
-from turnsync import CompactionPart, FilePart, ReasoningPart, StallRecovered, StallRecovery, TurnEnded
-from turnsync.backends.openclaw import OpenClaw
+from turnsync import FilePart, ReasoningPart, TurnEnded
 
 pytestmark = [pytest.mark.live, pytest.mark.timeout(600)]
 
@@ -169,64 +165,6 @@ def test_only_the_sending_device_can_abort_and_history_keeps_that_turn_apart(har
     with turnsync.connect(harness.url, **harness.options) as cold:
         assert [each.outcome for each in cold.turns(session_id)] == ["interrupted", "completed"]
     assert not case.has_run()
-
-
-@pytest.fixture
-def may_judge(monkeypatch):
-    """A stall is judged on a fresh transcript, so clearing this holds the verdict back."""
-    gate, fetch_transcript = threading.Event(), OpenClaw.fetch_transcript
-
-    async def held(backend, fetch):
-        while not gate.is_set():
-            await asyncio.sleep(0.05)
-        return await fetch_transcript(backend, fetch)
-
-    monkeypatch.setattr(OpenClaw, "fetch_transcript", held)
-    gate.set()
-    return gate
-
-
-def test_only_a_silent_compacted_direct_chat_is_recovered(gateway, client, may_judge):
-    def start(key, prompt, calls=1, compacted_only=False):
-        key = gateway.call("sessions.create", key=f"{key}-{uuid.uuid4().hex}")["key"]
-        turn = client.send(key, prompt, recover=StallRecovery(0.1, compacted_only))
-        gateway.model.wait_called(prompt, calls, 2 * PATIENCE)
-        return key, prompt, turn
-
-    old = gateway.call("sessions.create", agentId="spare")["key"]
-    for _ in range(2):
-        client.send(old, scripts.text(), model=OTHER_MODEL).wait(2 * PATIENCE)
-    assert gateway.call("sessions.compact", key=old)["compacted"]
-    # The compaction counts as a turn, and a prompt is held until its tail has been fetched.
-    client.resync()
-    until(client, lambda: not client._commands.driver.store.mirror.records[old].runs)
-    events, prompt = client.events(), scripts.stall(once=True)
-
-    may_judge.clear()
-    left_alone = [
-        start("agent:main:never-compacted", scripts.stall(gate="stall"), compacted_only=True),
-        start("agent:main:telegram:group:1", scripts.stall(gate="stall")),
-        start("agent:main:retried", scripts.flaky(500, then=scripts.stall(gate="stall")), calls=2),
-        start("agent:spare:fell-back", scripts.flaky(404, then=scripts.stall(gate="stall")), calls=2),
-        start("agent:main:spoke", scripts.gated("stall")),
-    ]
-    stalled = client.send(old, prompt, recover=StallRecovery(0.1))
-    gateway.model.wait_called(prompt, timeout=2 * PATIENCE)
-    may_judge.set()
-
-    result = stalled.wait(2 * PATIENCE)
-    assert (result.outcome, result.text) == ("completed", scripts.answer(prompt))
-    assert result.session_id.startswith("agent:spare:")
-    assert [f"lab/{call.model}" for call in gateway.model.calls(prompt)] == [OTHER_MODEL] * 2
-    assert prompts_of(client.messages(result.session_id)) == [prompt]
-    assert any(isinstance(part, CompactionPart) for each in client.messages(old) for part in each.parts)
-
-    gateway.model.gate("stall").release()
-    for key, prompt, turn in left_alone:
-        answered = turn.wait(2 * PATIENCE)
-        assert (answered.session_id, answered.text) == (key, scripts.answer(prompt))
-    client.close()
-    assert only(events, StallRecovered) == [StallRecovered(old, result.session_id)]
 
 
 def test_no_turn_goes_wrong_while_the_network_fails(harness):

@@ -22,6 +22,7 @@ from tests.rig.model import ScriptedModel
 from tests.rig.process import Process, free_port, scratch_environment
 
 MODEL, OTHER_MODEL = "lab/m1", "lab/m2"
+FALLBACK_AGENT = "spare"
 _SWITCHES = [
     "CI",
     "DO_NOT_TRACK",
@@ -40,14 +41,16 @@ class Refusal(Exception):
 class Gateway:
     """Runs from `__enter__` to `__exit__`. It asks before every shell command.
 
-    Its agent `spare` falls back to the other model. With `pairing`, it takes a password in place of a token,
-    and treats a new device as a remote one that must be approved. Without `wait`, it is handed over as soon
-    as it answers, while it is still starting.
+    With `pairing`, it takes a password in place of a token, and treats a new device as a remote one that
+    must be approved. Without `wait`, it is handed over as soon as it answers, while it is still starting.
+
+    With `fallback_agent`, it has a second agent, which falls back to the other model. Run turns on that
+    one only: a change of agent closes the other's database, and if that fails, so does every later turn.
     """
 
-    def __init__(self, pairing: bool = False, wait: bool = True) -> None:
+    def __init__(self, pairing: bool = False, wait: bool = True, fallback_agent: bool = False) -> None:
         self.password = secrets.token_hex(16)
-        self._pairing, self._wait = pairing, wait
+        self._pairing, self._wait, self._fallback_agent = pairing, wait, fallback_agent
         self._auth = {"password" if pairing else "token": self.password}
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
@@ -95,6 +98,9 @@ class Gateway:
             "api": "openai-completions",
             "models": models,
         }
+        agents: dict[str, Any] = {"main": {"default": True, "workspace": str(self.directory)}}
+        if self._fallback_agent:
+            agents[FALLBACK_AGENT] = {"model": {"primary": MODEL, "fallbacks": [OTHER_MODEL]}}
         return {
             "gateway": {
                 "mode": "local",
@@ -117,10 +123,7 @@ class Gateway:
                     "model": {"primary": MODEL},
                     "maxConcurrent": 16,
                 },
-                "entries": {
-                    "main": {"default": True, "workspace": str(self.directory)},
-                    "spare": {"model": {"primary": MODEL, "fallbacks": [OTHER_MODEL]}},
-                },
+                "entries": agents,
             },
             "models": {"mode": "replace", "catalogRefresh": off, "providers": {"lab": provider}},
             "tools": {"allow": ["read", "exec", "ask_user"], "exec": {"mode": "ask"}, "toolSearch": False},
