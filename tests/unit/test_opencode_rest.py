@@ -6,6 +6,7 @@ import json
 import httpx
 import pytest
 import respx
+from httpx_sse import ServerSentEvent
 
 import turnsync
 from turnsync import FilePart, Request, RequestKind, Session
@@ -113,6 +114,21 @@ def test_1x_session_pages_overlap_so_that_none_of_one_millisecond_is_skipped(api
     [snapshot] = run(Opencode1, lambda backend: backend.fetch(ALL_SESSIONS))
     assert [info.session_id for info in snapshot.sessions] == [row["id"] for row in rows]
     assert snapshot.whole
+
+
+def test_a_1x_snapshot_waits_for_one_answer_after_each_greeting(api, run):
+    api.get("/global/health").respond(json={})
+    api.get("/session/status").respond(json={})
+
+    async def greet_twice(backend):
+        for _ in range(2):
+            backend.frames.decode({"payload": {"type": "server.connected"}}, ServerSentEvent())
+            for _ in range(2):
+                await backend.fetch(Fetch(FetchKind.STATUS, "/a dir", 1, 0))
+
+    run(Opencode1, greet_twice)
+    paths = [call.request.url.path for call in api.calls]
+    assert paths == ["/global/health", "/session/status", "/session/status"] * 2
 
 
 def test_a_1x_diff_is_asked_for_again_until_it_has_the_files_that_the_steps_name(api, run):

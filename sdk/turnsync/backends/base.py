@@ -79,8 +79,6 @@ class Backend(ABC):
     traits: ClassVar[Traits] = Traits()
     heartbeat: ClassVar[float]
     greeting_timeout: ClassVar[float] = 3.0
-    subscribes_after: ClassVar[float] = 0.0
-    """Seconds to hold snapshots back after the greeting, where the server greets before it subscribes."""
     can_poll: ClassVar[bool] = True
     """False where fetches travel on the stream's own connection."""
     prompt_options: ClassVar[frozenset[str]] = frozenset()

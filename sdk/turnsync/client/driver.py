@@ -47,7 +47,6 @@ class Driver:
         self.connection = Connection(server_version=backend.version)
         self.changed = Signal()
         self.hub = Hub()
-        self.subscribed_at = -inf
         self.on_late_stream: Callable[[], object] = lambda: None
         self.on_fetched: Callable[[TurnsyncError | None], object] = lambda error: None
         self.on_requests: Callable[[], object] = lambda: None
@@ -127,8 +126,6 @@ class Driver:
     async def _fetch(self, fetch: Fetch) -> None:
         name = (fetch.kind, fetch.key)
         try:
-            if (early := self.subscribed_at - time.monotonic()) > 0:
-                await asyncio.sleep(early)
             # A status check is small and urgent, so it does not queue behind transcripts.
             async with nullcontext() if fetch.kind is FetchKind.STATUS else self._slots:
                 snapshots = await self.call(self.backend.fetch(fetch))

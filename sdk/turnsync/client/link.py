@@ -103,7 +103,6 @@ class Link:
             with suppress(RuntimeError):  # The time ran out in this same instant.
                 self._limit.reschedule(None)
             self._greeted_at, self._failure = time.monotonic(), None
-            driver.subscribed_at = self._greeted_at + driver.backend.subscribes_after
             with driver.lock:
                 driver.feed(facts)
                 driver.set_connection(ConnectionState.LIVE, self._refused_frame)

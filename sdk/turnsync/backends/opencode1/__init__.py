@@ -36,13 +36,13 @@ class Opencode1(Opencode):
     name = "opencode1"
     traits = Traits(scope=Scope.DIRECTORY, has_todos=True, closes_within=10.0)
     heartbeat = 10.0
-    subscribes_after = 0.015
     sessions_path = "/session"
 
     def __init__(self, http: Http, settings: Settings) -> None:
         super().__init__(http, settings)
         self.frames = Frames()
         self._home: tuple[str, ...] | None = None
+        self._greetings_outwaited = 0
 
     async def recognise(self) -> bool:
         health = await self.http.probe("/global/health")
@@ -59,6 +59,13 @@ class Opencode1(Opencode):
         except FrameTooLarge:
             self.frames.cursor.reset()
             raise
+
+    async def fetch(self, fetch: Fetch) -> Snapshots:
+        # The stream greets before it subscribes. It has by the time that one more request is answered.
+        if (greetings := self.frames.greetings) != self._greetings_outwaited:
+            await self.http.probe("/global/health")
+            self._greetings_outwaited = greetings
+        return await super().fetch(fetch)
 
     async def fetch_sessions(self, fetch: Fetch) -> Snapshots:
         if self._home is None:

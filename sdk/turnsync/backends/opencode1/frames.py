@@ -18,6 +18,7 @@ _REDUNDANT = {"session.idle", "session.diff", "session.compacted", "server.heart
 class Frames:
     def __init__(self) -> None:
         self.cursor = Cursor()
+        self.greetings = 0
         self._last_id = ""
 
     def decode(self, frame: Json, event: ServerSentEvent) -> Sequence[Fact]:
@@ -39,6 +40,7 @@ class Frames:
             self.cursor.reset()
             return ()
         elif kind == "server.connected":
+            self.greetings += 1
             resumed = event.id == self.cursor.value
             self._last_id = event.id
             self.cursor.reset(event.id)
