@@ -130,6 +130,14 @@ def test_a_deeply_nested_value_is_cut_and_marked_and_the_rest_of_its_frame_is_ke
     assert "nested too deeply" in repr(request.details)
 
 
+def test_an_unknown_event_is_as_safe_to_print_as_any_other(server, connect):
+    events = connect(server.url).events()
+    server.send_raw(frame("news.flash", half="\ud83d", deep=nested(700)))
+    data = read_until(events, turnsync.Unrecognised, type="news.flash")[-1].data
+    assert data["half"] == "\ufffd"
+    assert "nested too deeply" in repr(data)
+
+
 @pytest.mark.parametrize("length", [1, 2, 5])
 def test_sessions_that_are_their_own_ancestors_still_show_their_work_and_go_idle(server, connect, length):
     ring = [server.create_session() for _ in range(length)]

@@ -12,7 +12,7 @@ from turnsync.backends.http import Http
 from turnsync.errors import ProtocolError, Unsupported
 from turnsync.models import FileDiff, FilePart, Request, Session, Transcript
 from turnsync.store import Fetch, FetchKind
-from turnsync.store.facts import Fact, Gap, SessionInfo, Snapshot, Traits
+from turnsync.store.facts import Fact, Gap, SessionInfo, Snapshot, Traits, UnknownFrame
 
 Sink = Callable[[Sequence[Fact]], None]
 Snapshots = Sequence[Snapshot]
@@ -29,6 +29,11 @@ class FrameTooLarge(ProtocolError):
 def unreadable(error: Exception) -> Gap:
     """What a malformed frame counts as."""
     return Gap(f"a malformed frame ({wire.complaint(error)})")
+
+
+def unknown(kind: str, data: object) -> UnknownFrame:
+    """What a frame that we have no use for counts as."""
+    return UnknownFrame(wire.name(kind), wire.details(data))
 
 
 @frozen

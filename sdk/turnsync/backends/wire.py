@@ -17,34 +17,14 @@ MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeE
 _Row = TypeVar("_Row")
 _LATEST_MS = 9e12  # In 2255. Later times would overflow in pandas.
 _DEEPEST = 64
-_CONTAINERS = frozenset((dict, list))
 _CUT = "[nested too deeply]"
 _decode = json.JSONDecoder(parse_constant=lambda _: None).decode
 log = logging.getLogger("turnsync")
 
 
 def parse(data: str | bytes | bytearray) -> Any:
-    """JSON that is safe to compare, print and write again: NaN is null, and deep nesting is cut."""
-    source = data if isinstance(data, str) else data.decode("utf-8-sig", "replace")
-    value = _decode(source)
-    if source.count("{") + source.count("[") > _DEEPEST:
-        _cut_deep(value)
-    return value
-
-
-def _cut_deep(root: object) -> None:
-    level = [root] if isinstance(root, dict | list) else []
-    for _ in range(_DEEPEST):
-        members = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [inner for each in members for inner in each if type(inner) in _CONTAINERS]
-        if not level:
-            return
-    for each in filter(None, level):
-        each.clear()
-        if isinstance(each, dict):
-            each["..."] = _CUT
-        else:
-            each.append(_CUT)
+    """JSON in which NaN is null, so that it can be compared and written again."""
+    return _decode(data if isinstance(data, str) else data.decode("utf-8-sig", "replace"))
 
 
 def name(value: object) -> str:
@@ -87,17 +67,19 @@ def table(value: object) -> Json:
     return value if isinstance(value, dict) else {}
 
 
-def details(value: object) -> dict[str, Any]:
-    """A table of any shape that users get to see, such as a tool's input."""
-    return {text(key): _all_well_formed(each) for key, each in table(value).items()}
+def details(value: object, depth: int = 1) -> dict[str, Any]:
+    """A table of any shape that users get to see, such as a tool's input. Deep nesting is cut."""
+    return {text(key): _detail(each, depth) for key, each in table(value).items()}
 
 
-def _all_well_formed(value: object) -> object:
+def _detail(value: object, depth: int) -> object:
+    if not isinstance(value, dict | list):
+        return well_formed(value) if isinstance(value, str) else value
+    if depth == _DEEPEST:
+        return _CUT
     if isinstance(value, dict):
-        return details(value)
-    if isinstance(value, list):
-        return [_all_well_formed(each) for each in value]
-    return text(value) if isinstance(value, str) else value
+        return details(value, depth + 1)
+    return [_detail(each, depth + 1) for each in value]
 
 
 def items(value: object) -> list[Any]:

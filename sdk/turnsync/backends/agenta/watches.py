@@ -6,11 +6,10 @@ from typing import Any
 
 from httpx_sse import ServerSentEvent
 
-from turnsync.backends import wire
-from turnsync.backends.base import Sink
+from turnsync.backends.base import Sink, unknown
 from turnsync.backends.http import Http
 from turnsync.backends.sse import read_stream
-from turnsync.store.facts import Fact, Greeted, Outdated, UnknownFrame
+from turnsync.store.facts import Fact, Greeted, Outdated
 
 MOST_WATCHES = 16
 NO_SESSION = "turnsync-link"
@@ -69,7 +68,7 @@ class Watches:
     async def _watch(self, session_id: str, sink: Sink) -> None:
         def decode(data: Any, event: ServerSentEvent) -> Sequence[Fact]:
             if event.event not in _HINTS:
-                return [UnknownFrame(event.event, wire.table(data))]
+                return [unknown(event.event, data)]
             if session_id != NO_SESSION:
                 return [Outdated(session_id)]
             return [Greeted()] if event.event == "ready" else []

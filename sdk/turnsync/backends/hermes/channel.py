@@ -8,12 +8,12 @@ from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 from turnsync.backends import wire
-from turnsync.backends.base import FrameTooLarge, Sink, unreadable
+from turnsync.backends.base import FrameTooLarge, Sink, unknown, unreadable
 from turnsync.backends.hermes.feed import Feed, Sent
 from turnsync.backends.http import NoEffect
 from turnsync.backends.wire import Json
 from turnsync.errors import ConnectError
-from turnsync.store.facts import Fact, UnknownFrame
+from turnsync.store.facts import Fact
 
 if TYPE_CHECKING:
     from turnsync.backends.hermes.connection import Connection
@@ -79,7 +79,7 @@ class Channel:
         if "session_id" not in data:
             if event.startswith(("message.", "tool.", "resumed")):
                 raise KeyError("session_id")
-            return [UnknownFrame(event, data)]
+            return [unknown(event, data)]
         feed = self.feed(wire.name(data["session_id"]))
         # Later releases refuse a resume with `run.failed`.
         is_refusal = event == "run.failed" and not (feed.resumed or feed.working or data.get("run_id"))

@@ -6,6 +6,7 @@ from datetime import datetime
 from attrs import define, evolve
 
 from turnsync.backends import wire
+from turnsync.backends.base import unknown
 from turnsync.backends.hermes import values
 from turnsync.backends.hermes.turn import Turn, read_turns, second_in
 from turnsync.backends.wire import Json
@@ -20,7 +21,6 @@ from turnsync.store.facts import (
     RunEnded,
     RunStarted,
     SessionInfo,
-    UnknownFrame,
 )
 
 _ENDS = {"run.completed": Outcome.COMPLETED, "run.failed": Outcome.FAILED, "abort.completed": Outcome.ABORTED}
@@ -106,8 +106,8 @@ class Feed:
             case "session.title.updated":
                 return [SessionInfo(self.session_id, title=wire.text(data["title"]))]
             case "session.command":
-                return [Outdated(self.session_id), UnknownFrame(event, data)]
-        return [] if event in _NO_NEWS else [UnknownFrame(event, data)]
+                return [Outdated(self.session_id), unknown(event, data)]
+        return [] if event in _NO_NEWS else [unknown(event, data)]
 
     def _expect_run(self) -> list[Fact]:
         if self.working:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from turnsync.backends import wire
-from turnsync.backends.base import Snapshots, unreadable
+from turnsync.backends.base import Snapshots, unknown, unreadable
 from turnsync.backends.openclaw import records, values
 from turnsync.backends.openclaw.activity import Activity
 from turnsync.backends.wire import Json
@@ -18,7 +18,6 @@ from turnsync.store.facts import (
     RequestOpened,
     SessionDeleted,
     TranscriptSnapshot,
-    UnknownFrame,
 )
 
 _REMEMBERED_SESSIONS = 1024
@@ -87,7 +86,7 @@ class Frames:
                     "sessionKey"
                 )
                 return [RequestClosed(wire.name(asker), wire.name(event["id"]))] if asker else []
-        return [] if name in _ROUTINE else [UnknownFrame(name, event)]
+        return [] if name in _ROUTINE else [unknown(name, event)]
 
     def asked(self, request: Request) -> Request:
         """The event that settles a question does not name its session."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from httpx_sse import ServerSentEvent
 
 from turnsync.backends import opencode, wire
+from turnsync.backends.base import unknown
 from turnsync.backends.opencode1 import values
 from turnsync.backends.opencode1.cursor import Cursor, Step
 from turnsync.backends.wire import Json
@@ -97,7 +98,7 @@ def _translate(kind: str, body: Json, payload: Json) -> Sequence[Fact]:
             return (facts.ScopeDisposed(wire.name(body["directory"])),)
         case ["global", "disposed"]:
             return (facts.ScopeDisposed(),)
-    return () if kind in _REDUNDANT else (facts.UnknownFrame(kind, wire.table(body)),)
+    return () if kind in _REDUNDANT else (unknown(kind, body),)
 
 
 def _session(body: Json) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from httpx_sse import ServerSentEvent
 
 from turnsync.backends import opencode, wire
+from turnsync.backends.base import unknown
 from turnsync.backends.opencode2 import values
 from turnsync.backends.wire import Json
 from turnsync.models import Status
@@ -54,7 +55,7 @@ class Frames:
                         wire.name(body["sessionID"]), request_id, body.get("reply") == "reject"
                     ),
                 )
-        return (facts.UnknownFrame(kind, wire.table(body)),)
+        return (unknown(kind, body),)
 
     def _about_session(self, words: list[str], body: Json, frame: Json) -> Sequence[Fact] | None:
         if ".".join(words) in _REDUNDANT:

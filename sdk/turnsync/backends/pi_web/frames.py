@@ -11,6 +11,7 @@ from datetime import UTC, datetime, timedelta
 from attrs import Factory, define
 
 from turnsync.backends import wire
+from turnsync.backends.base import unknown
 from turnsync.backends.pi_web import values
 from turnsync.backends.wire import Json
 from turnsync.models import Message, Outcome, ReasoningPart, Retry, Role, Status, TextPart, ToolState
@@ -93,7 +94,7 @@ class Frames:
                 return self._on_dialog(frame, frame["method"], frame)
             case "committed_message":
                 return ()
-        return (facts.UnknownFrame(wire.name(kind), frame),)
+        return (unknown(kind, frame),)
 
     def _run(self, session_id: str) -> _Run:
         return self._runs.get(session_id) or self._runs.setdefault(session_id, _Run())
@@ -148,7 +149,7 @@ class Frames:
                 return _on_retry(session_id, run, event)
             case "compaction_end":
                 return (Outdated(session_id),)
-        return () if kind in _REDUNDANT else (facts.UnknownFrame(wire.name(kind), frame),)
+        return () if kind in _REDUNDANT else (unknown(kind, frame),)
 
     def _on_message_end(self, session_id: str, run: _Run, message: Json, frame: Json) -> Sequence[Fact]:
         if message["role"] == "assistant":
