@@ -72,7 +72,6 @@ def _cannot_be_placed(record: Record, fact: MessageUpdated) -> bool:
 
 def _add(mirror: Mirror, record: Record, fact: MessageUpdated) -> Entry:
     log, run = record.open_log(), record.live
-    before = log.last
     if run and not run.entries and fact.message.role is Role.ASSISTANT:
         run.entries = turns.unclaimed_tail(record)
     previous = run.last_step if run else None
@@ -83,31 +82,42 @@ def _add(mirror: Mirror, record: Record, fact: MessageUpdated) -> Entry:
     overlaps = previous is not None and not previous.info.done
     if entry.is_step:
         # A step follows a prompt, and never overlaps another. Otherwise something was lost.
-        if overlaps or (before is None and record.in_use):
+        if overlaps or (len(log.entries) == 1 and record.in_use):
             mirror.repair(record)
         turns.mark_leftovers(mirror, record, len(log.entries) - 1)
     if run:
-        run.entries.append(entry)
-        if len(run.entries) == 1:
-            mirror.changed(record)
-        if not run.announced:
-            mirror.wake(record, mirror.now)
-        if run.in_execution and len(run.entries) > 1 and not (log.stale or overlaps):
-            entry.opens = False
-        if entry.is_step:
-            run.rejected = False
-            run.error = run.error if run.saw_idle else None
-    elif record.runs and not record.runs[-1].entries and entry.is_step and fact.message.done:
+        _join_run(mirror, record, run, entry, follows_on=not (log.stale or overlaps))
+    else:
+        _place_outside_run(mirror, record, log, entry, closed=fact.message.done)
+    return entry
+
+
+def _join_run(mirror: Mirror, record: Record, run: Run, entry: Entry, *, follows_on: bool) -> None:
+    """`follows_on` says that nothing can have been missed between this message and the one before."""
+    run.entries.append(entry)
+    if len(run.entries) == 1:
+        mirror.changed(record)
+    elif run.in_execution and follows_on:
+        entry.opens = False
+    if not run.announced:
+        mirror.wake(record, mirror.now)
+    if entry.is_step:
+        run.rejected = False
+        run.error = run.error if run.saw_idle else None
+
+
+def _place_outside_run(mirror: Mirror, record: Record, log: Log, entry: Entry, *, closed: bool) -> None:
+    """No turn is running, so the message trails the last one or comes just before the next."""
+    if record.runs and not record.runs[-1].entries and entry.is_step and closed:
         record.runs[-1].entries = [entry]  # The closing of a step can trail its turn's end.
     elif not (record.ahead or log.stale):
+        before = log.entries[-2] if len(log.entries) > 1 else None
         answers_it = before is not None and before.is_prompt and entry.is_step and not before.ends
         entry.opens = True if before is None or (_has_ended(record, before) and not answers_it) else None
-    if not run:
-        for ticket in record.tickets:
-            ticket.early_error = None
-        budget.release(mirror, record)
-        mirror.wake(record, mirror.now + mirror.recheck_after)
-    return entry
+    for ticket in record.tickets:
+        ticket.early_error = None
+    budget.release(mirror, record)
+    mirror.wake(record, mirror.now + mirror.recheck_after)
 
 
 def _has_ended(record: Record, entry: Entry) -> bool:
