@@ -52,6 +52,11 @@ def scale(bench):
     yield at_most(f"Per event, {many:,} known sessions", crowded / events, few / events, 1.25, "that with 60")
     answers = f"Per event, a {events * 40 / 1e6:g} MB answer", f"that of {events * 0.4 / 1000:g} kB ones"
     yield at_most(answers[0], long / events, short / events, 1.25, answers[1])
+    turns, history = bench.size(500, 10), bench.size(50_000, 10)
+    late, early = bench.cpu(
+        *(bench.probe("turns", module="store_probes", history=each, count=turns) for each in (history, 10))
+    )
+    yield at_most(f"Per turn, after {history:,} messages", late / turns, early / turns, 1.25, "that after 10")
 
 
 def latency(bench):

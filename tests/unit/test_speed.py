@@ -9,7 +9,8 @@ import httpx
 import pytest
 
 import turnsync
-from tests.stores import Scene, prompt
+from tests.stores import SID, Scene, delta, part, prompt, step
+from turnsync import TextPart, ToolPart
 from turnsync.backends.address import parse_address
 from turnsync.backends.http import Http
 from turnsync.backends.sse import read_stream
@@ -103,6 +104,18 @@ def test_every_public_name_is_listed_and_loads():
     assert all(name in dir(turnsync) and getattr(turnsync, name) for name in turnsync.__all__)
     with pytest.raises(AttributeError, match="conect"):
         turnsync.conect  # noqa: B018
+
+
+def test_a_transcripts_running_size_equals_that_of_the_same_one_loaded_cold():
+    live, cold = Scene(), Scene()
+    live.load(prompt())
+    live.says("busy")
+    live.feed(step(), part(TextPart("p1", done=False)), delta("x" * 900), part(TextPart("p2", "y" * 700)))
+    live.feed(*(part(ToolPart("t1", "bash", output="z" * size)) for size in (5000, 10)))
+    live.feed(prompt("u2", "w" * 3000), facts.MessageRemoved(SID, "u2"), facts.PartRemoved(SID, "a1", "p2"))
+    cold.load(prompt(), step("a1", TextPart("p1", "x" * 900), ToolPart("t1", "bash", output="z" * 10)))
+    sizes = [scene.store.mirror.records[SID].log.size for scene in (live, cold)]
+    assert 900 < sizes[0] == sizes[1] < 3000
 
 
 def test_a_transcript_that_is_merely_fetched_again_does_not_push_out_one_that_was_read_later():

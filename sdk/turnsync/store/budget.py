@@ -15,7 +15,7 @@ def review(mirror: Mirror, record: Record) -> None:
         release(mirror, record)
         return
     # One that is held already keeps its place in the order: being fetched again is not being used.
-    size = sum(entry.size() for entry in record.log.entries)
+    size = record.log.size
     mirror.cached_size += size - mirror.cached.get(record.id, 0)
     mirror.cached[record.id] = size
     # The newest one stays, however large, since someone is about to read it.

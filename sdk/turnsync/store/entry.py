@@ -8,8 +8,6 @@ from typing import TypeVar
 from attrs import evolve
 
 from turnsync.models import (
-    CompactionPart,
-    FilePart,
     Message,
     Outcome,
     Part,
@@ -30,7 +28,6 @@ _KEPT_UNLESS_SAID = {
     Message: ("created_at", "model", "agent", "trace_id", "synthetic", "summary"),
     ToolPart: ("name", "input", "output", "title", "started_at", "child_session_id", "call_id"),
 }
-_BYTES_PER_PART = 400
 
 
 def _filled(new: _Value, old: _Value) -> _Value:
@@ -179,20 +176,6 @@ class Entry:
     def set_interrupted(self, interrupted: bool) -> None:
         if self.interrupted != interrupted:
             self.interrupted, self.view = interrupted, None
-
-    def size(self) -> int:
-        """Roughly the bytes that the message holds."""
-        total = _BYTES_PER_PART * (1 + len(self.parts))
-        for part in self.parts.values():
-            if isinstance(part, OpenText):
-                total += part.length
-            elif isinstance(part, ToolPart):
-                total += len(part.output) + len(str(part.input))
-            elif isinstance(part, FilePart):
-                total += len(part.url)
-            elif not isinstance(part, CompactionPart):
-                total += len(part.text)
-        return total
 
     def frozen(self) -> Message:
         if self.view is None:

@@ -3,16 +3,27 @@
 from collections.abc import Collection, Iterable, Mapping
 from itertools import takewhile
 
-from turnsync.models import CompactionPart, Message, Part, Role, TextPart
+from turnsync.models import CompactionPart, FilePart, Message, Part, ReasoningPart, Role, TextPart, ToolPart
 from turnsync.store.entry import Entry, OpenText
 from turnsync.store.facts import MessageUpdated, TranscriptSnapshot
 from turnsync.store.tombstones import Tombstones
 
 _REMEMBERED_REMOVALS = 1000
+_BYTES_PER_OBJECT = 400
 
 
 class Log:
-    __slots__ = ("by_id", "entries", "fetched", "removed", "revision", "stale", "streaming", "verified")
+    __slots__ = (
+        "_parts_size",
+        "by_id",
+        "entries",
+        "fetched",
+        "removed",
+        "revision",
+        "stale",
+        "streaming",
+        "verified",
+    )
 
     def __init__(self) -> None:
         self.entries: list[Entry] = []
@@ -26,6 +37,13 @@ class Log:
         self.verified: str | None = None
         # Rises whenever text may have changed anywhere but at its end.
         self.revision = 0
+        self._parts_size = 0
+
+    @property
+    def size(self) -> int:
+        """Roughly the bytes that it holds. A running total, since it is read at the end of every turn."""
+        growing = sum(text.length for text in self.streaming.values())
+        return _BYTES_PER_OBJECT * len(self.entries) + self._parts_size + growing
 
     @property
     def last(self) -> Entry | None:
@@ -50,17 +68,20 @@ class Log:
     def put(self, entry: Entry, part: Part, tick: int, *, streamed: bool) -> None:
         if f"{entry.id} {part.id}" in self.removed:
             return
+        old = entry.parts.get(part.id)
         self.revision += entry.put(part, tick, streamed=streamed)
         if entry.info.role is Role.USER and not isinstance(part, CompactionPart):
             entry.typed |= not (isinstance(part, TextPart) and part.synthetic)
         kept = entry.parts[part.id]
+        self._parts_size += _size_of(kept) - (_size_of(old) if old else 0)
         if isinstance(kept, OpenText):
             self.streaming[part.id] = kept
         else:
             self.streaming.pop(part.id, None)
 
     def drop_part(self, entry: Entry, part_id: str) -> None:
-        if entry.parts.pop(part_id, None):
+        if part := entry.parts.pop(part_id, None):
+            self._parts_size -= _size_of(part)
             self.streaming.pop(part_id, None)
             entry.view = None
             self.revision += 1
@@ -80,6 +101,7 @@ class Log:
     def _forget(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
             del self.by_id[entry.id]
+            self._parts_size -= sum(map(_size_of, entry.parts.values()))
             for text in entry.open_texts():
                 self.streaming.pop(text.id, None)
         self.revision += 1
@@ -161,6 +183,18 @@ class Log:
         if message.done and not entry.has_open_parts:
             entry.set_interrupted(False)
         return entry
+
+
+def _size_of(part: Part | OpenText) -> int:
+    """Without the text of an open part, which grows."""
+    match part:
+        case TextPart() | ReasoningPart():
+            return _BYTES_PER_OBJECT + len(part.text)
+        case ToolPart():
+            return _BYTES_PER_OBJECT + len(part.output) + len(str(part.input))
+        case FilePart():
+            return _BYTES_PER_OBJECT + len(part.url)
+    return _BYTES_PER_OBJECT
 
 
 def _was_replaced(entry: Entry, snapshot: TranscriptSnapshot) -> bool:
