@@ -4,7 +4,6 @@ import os
 import pty
 import re
 import select
-import signal
 import subprocess
 import termios
 from functools import partial
@@ -48,7 +47,7 @@ class Command:
     def finish(self, *, interrupt=False):
         """Its CPU time, start-up included."""
         if interrupt:
-            self._child.send_signal(signal.SIGINT)
+            self._child.terminate()
         before = os.times()
         try:
             while os.read(self._output, 2**16):
