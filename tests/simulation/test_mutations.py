@@ -26,10 +26,10 @@ MUTATIONS = {
     ),
     "recency guard against a late idle": ("status", GUARD, "if running and record.tick > fetch.tick:"),
     "recency guard against a late busy": ("status", GUARD, "if not running and record.tick > fetch.tick:"),
-    "doubt about an idle": ("status", "fact.seq is not None or not open_work", "True"),
+    "doubt about an idle": ("status", "numbered or not open_work", "True"),
     "terminal event clears": ("core", "RunEnded: status.on_ended", "RunEnded: lambda *_: None"),
     "error clears": ("core", "ErrorReported: status.on_error", "ErrorReported: lambda *_: None"),
-    "idle frame clears": ("status", "trusted=fact.seq is not None or not open_work", "trusted=False"),
+    "idle frame clears": ("status", "trusted=trusted", "trusted=False"),
     "deletion clears": ("sessions", "remove(mirror, record, EndReason.DELETED)", "pass"),
     "eviction clears": ("core", "sessions.remove(self.mirror, record, EndReason.EVICTED)", "pass"),
     "disposal clears": ("core", "if fact.scope in (None, each.scope)", "if False"),
@@ -43,6 +43,7 @@ ALSO_BY_SIMULATION = [
     "recency guard against a late idle",
     "doubt about an idle",
     "idle snapshot clears",
+    "text stops at a hole",
 ]
 
 

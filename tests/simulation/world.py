@@ -30,8 +30,8 @@ class OwnPrompt:
 
 
 class World(Bench):
-    def __init__(self, wire):
-        self.wire = wire
+    def __init__(self, wire, strict=False):
+        self.wire, self.strict = wire, strict
         self.dialect = opencode2 if wire == "opencode2" else opencode1
         super().__init__((opencode2.Opencode2 if wire == "opencode2" else opencode1.Opencode1).traits)
         self.server = MODELS[wire](SESSIONS, lambda: EPOCH + self.now)
@@ -143,9 +143,11 @@ class World(Bench):
         if self.pipe is not None and self.store.mirror.streaming:
             for _ in range(min(amount, len(self.pipe))):
                 self.pipe.popleft()
-            self._receive(Frame({"type": "amicode.sync.gap"})) if self.wire != "opencode2" else self.feed(
-                facts.Gap("test")
-            )
+            if self.wire == "opencode2":
+                self.last_frame = None
+                self.feed(facts.Gap("test"))
+            else:
+                self._receive(Frame({"type": "amicode.sync.gap"}))
 
     def repeat(self, *_):
         # Without a cursor, nothing tells a repeated delta from the model saying a word twice.
@@ -257,6 +259,8 @@ class World(Bench):
                 self._check_idle_is_true(self.server.sessions[session_id])
         for prompt in self.prompts:
             self._check_text(prompt)
+        if not self.lost_silently:
+            self._check_no_text_spans_a_hole()
         if self.store.stream_is_late and self.pipe is not None:
             self.disconnect()
             self.connect()
@@ -265,6 +269,12 @@ class World(Bench):
         turn = session.turns[-1]
         if session.status and turn in self.heard_start and not turn.outcome and turn not in self.misled:
             raise AssertionError(f"{session.id} reads idle while the server works on {turn}")
+
+    def _check_no_text_spans_a_hole(self):
+        said = [turn.text for turn in self.server.sessions[SESSIONS[0]].turns]
+        for message in self.store.messages(SESSIONS[0]) or ():
+            if message.role == "assistant" and message.text:
+                assert any(text.startswith(message.text) for text in said), f"{message.text!r} of {said}"
 
     def _check_text(self, prompt):
         result, turn = prompt.ticket.result, prompt.turn
@@ -279,6 +289,9 @@ class World(Bench):
             assert turn.text.startswith(prompt.streamed), f"Streamed {prompt.streamed!r} of {turn}"
             assert not result or prompt.streamed == result.text
         if result is None or result.outcome == "lost" or turn in self.misled:
+            return
+        # Frames can vanish so that what is left looks whole, and only the transcript could tell.
+        if self.lost_silently and prompt.ticket.run.tail_after and not self.strict:
             return
         if turn in self.restarted:
             assert result.outcome == "interrupted", f"{result} for {turn}"
@@ -334,29 +347,20 @@ class World(Bench):
 
 
 # Each is listed as often as it should be drawn.
-ACTIONS = (
+ROUTINE = (
     *["work"] * 7,
     *["deliver"] * 6,
     *["pause"] * 4,
     *["fetch"] * 3,
     *["flush", "read", "land", "send", "connect"] * 2,
-    *[
-        "reply",
-        "drop",
-        "gap",
-        "repeat",
-        "stray_idle",
-        "refuse",
-        "disconnect",
-        "restart",
-        "sleep",
-        "subscribe",
-    ],
+    *["reply", "subscribe"],
 )
+FAULTS = ("drop", "gap", "repeat", "stray_idle", "refuse", "disconnect", "restart", "sleep")
 
 
-def run(wire, schedule):
-    world = World(wire)
+def run(wire, schedule, strict=False):
+    """A `strict` schedule leaves a trace of each loss, so an end that was not checked is no excuse."""
+    world = World(wire, strict)
     for action, index, amount in schedule:
         getattr(world, action)(index, amount)
     world.finish()

@@ -5,7 +5,7 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from tests.stores import SID, Scene, delta, part, prompt, step
-from turnsync import TextPart, ToolPart, ToolState
+from turnsync import Outcome, TextPart, ToolPart, ToolState
 from turnsync.store import FetchKind, facts
 from turnsync.store.cursor import TextCursor
 from turnsync.store.text import TextBuffer
@@ -98,6 +98,16 @@ def test_a_lost_turn_does_not_take_text_that_came_after_a_hole():
     scene.feed(step("a9", TextPart("p9", "Perhaps another turn's"), created=9))
     scene.wait(306)
     assert (ticket.result.outcome, ticket.result.text) == ("lost", "")
+
+
+def test_an_answer_that_is_stored_after_its_turn_ended_is_no_turn_of_its_own():
+    scene = Scene()
+    scene.load()
+    scene.feed(facts.RunStarted(SID), prompt(), facts.RunEnded(SID, facts.Ending(Outcome.FAILED, "Down")))
+    scene.stores(prompt())
+    scene.feed(step(outcome="failed", error="Down", created=1))
+    [turn] = scene.store.turns(SID)
+    assert (turn.outcome, turn.error, [each.id for each in turn.messages]) == ("failed", "Down", ["u1", "a1"])
 
 
 def test_a_late_transcript_undoes_neither_a_new_message_nor_a_removal(scene):

@@ -12,7 +12,7 @@ from turnsync.store.fetches import Fetch, FetchKind
 from turnsync.store.mirror import Mirror, Record
 from turnsync.store.prompts import Prompts
 from turnsync.store.reconcile import Reconciler
-from turnsync.store.runs import ending_of, result_of, split_turns
+from turnsync.store.runs import ending_of, result_of, whole_turns
 
 TRANSCRIPT_BUDGET = 32 * 2**20
 
@@ -209,7 +209,7 @@ class Store:
         running = {entry for run in record.runs for entry in run.entries}
         return [
             result_of(session_id, turn, ending_of(turn), None, None)
-            for turn in split_turns(record.log.entries if record.log else [])
+            for turn in whole_turns(record.log.entries if record.log else [])
             if running.isdisjoint(turn) and any(entry.is_prompt or entry.is_step for entry in turn)
         ]
 

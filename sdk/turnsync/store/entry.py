@@ -56,6 +56,7 @@ class OpenText(TextBuffer):
 class Entry:
     __slots__ = (
         "after_hole",
+        "announced",
         "born",
         "continues",
         "ends",
@@ -90,6 +91,8 @@ class Entry:
         self.heard = False
         # It was streamed after frames were lost, and no snapshot has shown what came before it.
         self.after_hole = False
+        # The end of its turn has been told.
+        self.announced = False
         self.interrupted = False
         self.ends: Ending | None = None
         # Whether the stream showed this message opening a turn or joining one. None: it did not show.

@@ -1,6 +1,6 @@
 """Adopts a fetched transcript, and works out which turns it holds."""
 
-from itertools import chain
+from itertools import chain, pairwise
 
 from turnsync.events import MessageChanged
 from turnsync.models import EndReason, Role, Status
@@ -10,7 +10,7 @@ from turnsync.store.facts import TranscriptSnapshot
 from turnsync.store.fetches import Fetch, FetchKind
 from turnsync.store.log import Log
 from turnsync.store.mirror import Mirror, Record
-from turnsync.store.runs import Run, has_stopped, last_step, split_turns, turn_start
+from turnsync.store.runs import Run, Ticket, has_stopped, last_step, split_turns, turn_start
 
 
 def tail_start(record: Record) -> str | None:
@@ -21,29 +21,46 @@ def tail_start(record: Record) -> str | None:
     verified = log.by_id.get(log.verified or "")
     if verified is None and record.loaded:
         return None
-    unseen = [ticket for ticket in record.tickets if ticket.prompt_id and not ticket.prompt]
+    unseen = _unseen_prompts(record)
     if unseen and not record.loaded and unseen[0].after not in log.by_id:
         return unseen[0].prompt_id
+    oldest = _oldest_in_doubt(record, log)
+    # A step with nothing before it is the middle of a turn, so the first tail looks for its prompt.
+    return oldest.id if oldest and (verified or not oldest.is_step or log.position(oldest)) else None
+
+
+def _unseen_prompts(record: Record) -> list[Ticket]:
+    return [ticket for ticket in record.tickets if ticket.prompt_id and not ticket.prompt]
+
+
+def _oldest_in_doubt(record: Record, log: Log) -> Entry | None:
+    """The oldest message after which something that matters may be missing."""
     known = [
-        verified,
-        *(log.by_id.get(ticket.after or "") for ticket in unseen),
+        log.by_id.get(log.verified or ""),
+        *(log.by_id.get(ticket.after or "") for ticket in _unseen_prompts(record)),
         *(run.entries[0] for run in record.runs if run.entries),
         *(each.prompt for each in record.tickets),
     ]
     held = [entry for entry in known if entry and entry.id in log.by_id and not entry.provisional]
-    oldest = min(held, key=log.position, default=None)
-    # A step with nothing before it is the middle of a turn, so the first tail looks for its prompt.
-    return oldest.id if oldest and (verified or not oldest.is_step or log.position(oldest)) else None
+    return min(held, key=log.position, default=None)
+
+
+def _joins_up(record: Record, log: Log, snapshot: TranscriptSnapshot, fetch: Fetch) -> bool:
+    """Whether the tail reaches back to what we hold, with nothing missing in between."""
+    if snapshot.whole or not (log.entries and snapshot.messages):
+        return True
+    fetched = {news.message.id for news in snapshot.messages}
+    if fetch.since is None and not log.verified and (oldest := _oldest_in_doubt(record, log)):
+        return oldest.id in fetched
+    return any(message_id in log.by_id for message_id in fetched)
 
 
 def on_snapshot(mirror: Mirror, record: Record, snapshot: TranscriptSnapshot, fetch: Fetch) -> None:
     log = record.open_log()
     running = {entry for run in record.runs for entry in run.entries}
-    joins_up = (
-        snapshot.whole or not log.entries or any(each.message.id in log.by_id for each in snapshot.messages)
-    )
+    joins_up = _joins_up(record, log, snapshot, fetch)
     changed = log.merge(snapshot, fetch.tick, running)
-    if not joins_up and snapshot.messages:
+    if not joins_up:
         mirror.repair(record)
     mirror.touched.add(record.id)
     if mirror.with_details and (record.loaded or not fetch.whole):
@@ -113,15 +130,24 @@ def _regroup(mirror: Mirror, record: Record, log: Log) -> None:
             upto = max((at + 1 for at, run in enumerate(waiting) if run in owners), default=0)
             ordered += waiting[:upto]
             del waiting[:upto]
-            _share(turn, owners, anchors)
-        elif ordered or is_ours:
+            _share(log, turn, owners, anchors)
+        elif is_ours or (ordered and not turn[-1].announced):
             ordered += filter(None, [_unseen_run(mirror, record, turn, ordered[-1] if ordered else None)])
     ordered += waiting
+    if mirror.traits.stream_can_lag and not log.stale:
+        echoed = [run for run, later in pairwise(ordered) if _is_echoed_by(record, run, later)]
+        ordered = [run for run in ordered if run not in echoed]
     # The start that was announced is now that of the oldest.
     record.runs[0].announced, ordered[0].announced = False, record.runs[0].announced
     record.runs = tuple(ordered)
     for ticket in record.tickets:
         ticket.run = next((run for run in record.runs if ticket.prompt in run.entries), ticket.run)
+
+
+def _is_echoed_by(record: Record, run: Run, later: Run) -> bool:
+    """Snapshots alone told of this run's end, and a late stream then gave its messages to the next."""
+    is_bare = run.reason is EndReason.SNAPSHOT and not (run.entries or run.claim or run.error)
+    return is_bare and bool(later.entries) and all(each.run is not run for each in record.tickets)
 
 
 def _anchor(record: Record, log: Log, run: Run) -> Entry | None:
@@ -137,13 +163,14 @@ def _anchor(record: Record, log: Log, run: Run) -> Entry | None:
     return next((entry for entry in held if not (earlier and entry.is_step) or is_its_own(entry)), None)
 
 
-def _share(turn: list[Entry], owners: list[Run], anchors: dict[Entry, Run]) -> None:
+def _share(log: Log, turn: list[Entry], owners: list[Run], anchors: dict[Entry, Run]) -> None:
     """Runs that were seen to be separate stay so, although the transcript shows no limit between them."""
     owner = owners[0]
     newest = last_step(turn)
+    is_followed = turn[-1] is not log.last
     for run in owners:
-        if run.entries and run.entries[-1] not in turn:
-            run.looks_whole, run.claim, run.error = False, None, None  # They were about a later turn.
+        if (run.entries and run.entries[-1] not in turn) or (run.ended_in_a_hole and is_followed):
+            run.looks_whole, run.claim, run.error = False, None, None  # They may be about a later turn.
         if newest and run.last_step in turn and run.last_step is not newest and not run.saw_idle:
             run.error = None  # The turn went on after it.
         run.entries = []
@@ -156,12 +183,15 @@ def _could_be(record: Record, run: Run, turn: list[Entry], follows_known: bool) 
     """Whether a run of which no message was seen is the one that wrote these."""
     if any(each.run is run and each.resumes and turn[-1].born > each.born for each in record.tickets):
         return True
-    if not run.seen_working and any(each.run is run and each.text for each in record.tickets):
+    is_for_our_prompt = any(each.run is run and each.text for each in record.tickets)
+    if is_for_our_prompt and (record.open_log().stale or not run.seen_working):
         return False
     if follows_known:
         return True
     last = turn[-1]
     written, settled = last.info.created_at, record.settled_at
+    if written and run.reported_start and written >= run.reported_start:
+        return True
     if (written <= settled) if written and settled else (last.ends and last.born < run.born):
         return False
     is_over = bool(last.ends or last.is_last_step)

@@ -34,7 +34,9 @@ def on_message(mirror: Mirror, record: Record, fact: MessageUpdated) -> None:
     if entry is None:
         if (record.log and message.id in record.log.removed) or _is_past(record, message):
             return
-        if _cannot_be_placed(record, fact):
+        is_overtaken = _is_overtaken(record, fact)
+        if is_overtaken or _closes_unseen_step(message):
+            record.ahead |= is_overtaken and mirror.traits.stream_can_lag
             _missed(mirror, record)
             return
         entry = _add(mirror, record, fact)
@@ -54,20 +56,22 @@ def on_message(mirror: Mirror, record: Record, fact: MessageUpdated) -> None:
 
 def _is_past(record: Record, message: Message) -> bool:
     """Whether it belongs to an earlier turn, whose messages we do not hold."""
-    if record.loaded or not message.created_at:
+    if record.loaded or not (message.created_at and record.settled_at):
         return False
-    if not record.settled_at:
-        return False
-    return message.created_at <= record.settled_at if record.ahead else message.created_at < record.settled_at
+    if message.created_at == record.settled_at:
+        return record.ahead or (message.role is Role.ASSISTANT and message.done)
+    return message.created_at < record.settled_at
 
 
-def _cannot_be_placed(record: Record, fact: MessageUpdated) -> bool:
-    """It closes a step that we never saw open, or is older than a message that a snapshot has shown."""
-    message, log = fact.message, record.log
-    if message.created_at is None:
-        return message.role is Role.ASSISTANT and message.done and not message.parts
+def _is_overtaken(record: Record, fact: MessageUpdated) -> bool:
+    """A snapshot has shown a later message, so the stream is behind."""
+    written, log = fact.message.created_at, record.log
     shown = log.by_id.get(log.verified or "") if log and not fact.provisional else None
-    return bool(shown and shown.info.created_at and message.created_at < shown.info.created_at)
+    return bool(written and shown and shown.info.created_at and written < shown.info.created_at)
+
+
+def _closes_unseen_step(message: Message) -> bool:
+    return message.role is Role.ASSISTANT and message.done and not (message.parts or message.created_at)
 
 
 def _add(mirror: Mirror, record: Record, fact: MessageUpdated) -> Entry:
@@ -75,14 +79,15 @@ def _add(mirror: Mirror, record: Record, fact: MessageUpdated) -> Entry:
     if run and not run.entries and fact.message.role is Role.ASSISTANT:
         run.entries = turns.unclaimed_tail(record)
     previous = run.last_step if run else None
+    after_the_end = run is not None and run.seems_over
     entry = log.add(fact.message, mirror.tick)
     record.tick = mirror.tick
     if not log.stale:
         record.ahead = False
     overlaps = previous is not None and not previous.info.done
     if entry.is_step:
-        # A step follows a prompt, and never overlaps another. Otherwise something was lost.
-        if overlaps or (len(log.entries) == 1 and record.in_use):
+        # A step follows a prompt or a step that called for it, and overlaps none. Else something was lost.
+        if overlaps or after_the_end or (len(log.entries) == 1 and record.in_use):
             mirror.repair(record)
         turns.mark_leftovers(mirror, record, len(log.entries) - 1)
     if run:
@@ -164,6 +169,8 @@ def _on_prompt(mirror: Mirror, record: Record, entry: Entry) -> None:
 def _on_step_closed(mirror: Mirror, record: Record, entry: Entry) -> None:
     if entry.has_open_parts and not entry.info.paused:
         mirror.repair(record)
+        for ended in (each for each in record.runs if each.reason and entry in each.entries):
+            ended.tail_after = mirror.tick
     else:
         entry.set_interrupted(False)
     run = record.live

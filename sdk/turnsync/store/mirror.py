@@ -89,6 +89,10 @@ class Record:
     def in_use(self) -> bool:
         return self.loaded or self.watched
 
+    def awaits_prompt(self, run: Run) -> bool:
+        """The run is taken for the answer to a prompt of ours that has not shown up yet."""
+        return any(ticket.run is run and ticket.text and not ticket.prompt for ticket in self.tickets)
+
     def open_log(self) -> Log:
         if self.log is None:
             self.log = Log()

@@ -45,6 +45,8 @@ class Run:
     ended_at: float = 0.0
     tail_after: int = 0
     """The end is announced once a tail that was asked for after this tick is in."""
+    ended_in_a_hole: bool = False
+    """Frames were missing when its end was heard, and with them perhaps whole turns."""
     looks_whole: bool = False
     looked_after: float = 0.0
     """How long after the end its open last message was last asked for."""
@@ -62,6 +64,11 @@ class Run:
     @property
     def has_open_work(self) -> bool:
         return not (self.entries and self.entries[-1].is_last_step)
+
+    @property
+    def seems_over(self) -> bool:
+        """An open execution may try again after a last step, unless its end is on record."""
+        return not self.has_open_work and (not self.in_execution or self.entries[-1].ends is not None)
 
 
 @define(eq=False)
@@ -100,7 +107,8 @@ class Ticket:
         run = self.run
         if run is None or self.prompt_id is None or self.prompt in run.entries:
             return False
-        return run.born < self.born or self.prompt is not None or any(map(_may_be_prompt, run.entries))
+        began = min(run.born, run.entries[0].born) if run.entries else run.born
+        return began < self.born or self.prompt is not None or any(map(_may_be_prompt, run.entries))
 
 
 def _may_be_prompt(entry: Entry) -> bool:
@@ -152,6 +160,17 @@ def split_turns(entries: Sequence[Entry], start: int = 0) -> Iterator[list[Entry
             start = at
     if start < len(entries):
         yield list(entries[start:])
+
+
+def whole_turns(entries: Sequence[Entry]) -> list[list[Entry]]:
+    """Like `split_turns`, but an answer that was stored after its turn's end stays with its prompt."""
+    turns: list[list[Entry]] = []
+    for turn in split_turns(entries):
+        if turns and turns[-1][-1].is_prompt and turn[0].is_step:
+            turns[-1] += turn
+        else:
+            turns.append(turn)
+    return turns
 
 
 def unbroken(entries: Sequence[Entry]) -> list[Entry]:

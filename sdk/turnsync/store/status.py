@@ -36,8 +36,8 @@ def on_status(mirror: Mirror, record: Record, fact: StatusReported) -> None:
         record.seq = fact.seq
     run = record.live
     if fact.status is Status.IDLE:
-        open_work = run is not None and (run.in_execution or run.has_open_work)
-        _on_end_frame(mirror, record, EndReason.IDLE, None, trusted=fact.seq is not None or not open_work)
+        trusted = run is None or _can_trust_idle(record, run, numbered=fact.seq is not None)
+        _on_end_frame(mirror, record, EndReason.IDLE, None, trusted=trusted)
         return
     _stream_said(record, working=True)
     if record.ahead and (run is None or run.start_by is not None):
@@ -49,6 +49,14 @@ def on_status(mirror: Mirror, record: Record, fact: StatusReported) -> None:
         # The server discards the text of the attempt that failed.
         for text in run.last_step.open_texts():
             record.log.drop_part(text.entry, text.id)
+
+
+def _can_trust_idle(record: Record, run: Run, *, numbered: bool) -> bool:
+    # Until the stream has shown our prompt, it may still be telling of the turn before.
+    if record.awaits_prompt(run):
+        return False
+    open_work = run.in_execution or run.has_open_work or bool(record.log and record.log.stale)
+    return numbered or not open_work
 
 
 def on_error(mirror: Mirror, record: Record, fact: ErrorReported) -> None:

@@ -112,6 +112,7 @@ def close_run(mirror: Mirror, record: Record, reason: EndReason, claim: Ending |
         note_past(record, step)
     if step and not step.info.done:
         record.hold_until = mirror.now + CLOSING_GRACE
+    run.ended_in_a_hole = bool(record.log and record.log.stale)
     run.looks_whole = reason is not EndReason.SNAPSHOT and _looks_whole(record, run)
     if record.in_use or not (run.looks_whole or run.claim):
         run.tail_after = mirror.tick
@@ -120,7 +121,11 @@ def close_run(mirror: Mirror, record: Record, reason: EndReason, claim: Ending |
 
 
 def _looks_whole(record: Record, run: Run) -> bool:
-    if (record.log and record.log.stale) or any(entry.has_open_parts for entry in run.entries):
+    if run.ended_in_a_hole or any(entry.has_open_parts for entry in run.entries):
+        return False
+    # An unseen prompt or a turn that seems cut off may only mean that frames are missing.
+    seems_cut_off = not run.claim and ending_of(run.entries, run).outcome is Outcome.INTERRUPTED
+    if seems_cut_off or (run.entries and record.awaits_prompt(run)):
         return False
     stopped = run.claim is not None and run.claim.outcome is not Outcome.COMPLETED
     is_awaited = any(ticket.run is run for ticket in record.tickets)
@@ -227,7 +232,7 @@ def seal(mirror: Mirror, record: Record, entries: list[Entry], ending: Ending) -
     """These messages' turn is over, so nothing in them can still be running."""
     mark_interrupted(mirror, record, entries)
     if entries:
-        entries[-1].ends = entries[-1].ends or ending
+        entries[-1].ends, entries[-1].announced = entries[-1].ends or ending, True
         note_past(record, entries[-1])
 
 
