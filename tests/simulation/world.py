@@ -46,7 +46,7 @@ class World(Bench):
         """Turns in which a stray idle came when nothing that we had could show it to be false."""
         self.restarted = set()
         self._was_working = dict.fromkeys(SESSIONS, False)
-        self._hurried = set()
+        self._hurried, self._torn, self._strayed = set(), set(), set()
         self.connect()
         self.flush()
         self.store.load(SESSIONS[0])
@@ -136,7 +136,7 @@ class World(Bench):
     def drop(self, _, amount):
         for _ in range(1 + amount % 4):
             if self.pipe and self.store.mirror.streaming:
-                self.pipe.popleft()
+                self._torn.add(self.pipe.popleft().turn)
                 self.lost_silently = True
 
     def gap(self, _, amount):
@@ -169,6 +169,7 @@ class World(Bench):
             self.wire == "amicode" and not self.store.mirror.records[session.id].seq
         ):
             self.misled.add(session.turns[-1])
+        self._strayed.add(session.turns[-1])
         self.pipe.append(Frame({"type": "session.status", "properties": body}))
 
     def read(self, index, _=0):
@@ -267,6 +268,10 @@ class World(Bench):
 
     def _check_idle_is_true(self, session):
         turn = session.turns[-1]
+        if turn in self._torn and turn in self._strayed and not self.strict:
+            self.misled.add(
+                turn
+            )  # Without its first frames, the turn before it seems to be the one that idles.
         if session.status and turn in self.heard_start and not turn.outcome and turn not in self.misled:
             raise AssertionError(f"{session.id} reads idle while the server works on {turn}")
 

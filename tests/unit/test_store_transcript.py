@@ -151,3 +151,12 @@ def test_text_split_anywhere_even_inside_an_emoji_reads_the_same(text, data):
         start = end
     offset = data.draw(st.integers(0, len(text)))
     assert (read, buffer.since(offset), buffer.whole()) == (text, text[offset:], text)
+
+
+def test_a_reconcile_completes_when_the_session_that_it_still_waits_for_is_deleted(scene):
+    scene.store.resync()
+    scene.settle()
+    scene.serve(lambda fetch: None if fetch.kind is FetchKind.TRANSCRIPT else [])
+    assert (len(scene.fetches), scene.store.resyncs) == (1, 0)
+    scene.feed(facts.SessionDeleted(SID))
+    assert scene.store.resyncs == 1

@@ -9,8 +9,10 @@ _MOST_TRANSCRIPTS = 256
 
 def review(mirror: Mirror, record: Record) -> None:
     """Call when a session may have come to rest, or its transcript has changed while at rest."""
-    if not (record.used or _is_active(record)):
+    if record.log and not (record.used or _is_active(record)):
         record.log = None
+        # Its answer would bring back, unfinished, the turn that we are forgetting.
+        mirror.fetches.cancel(FetchKind.TRANSCRIPT, record.id)
     if record.log is None or _is_active(record):
         release(mirror, record)
         return

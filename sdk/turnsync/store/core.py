@@ -121,6 +121,7 @@ class Store:
             status.on_timer(mirror, record)
             if not record.runs and record.id not in mirror.cached:
                 budget.review(mirror, record)
+        self._reconciler.conclude()  # What it last waited for may have been cancelled.
         fetches = list(mirror.fetches.launch(mirror.next_tick(), now))
         for fetch in fetches:
             if fetch.kind is FetchKind.TRANSCRIPT and not fetch.whole:

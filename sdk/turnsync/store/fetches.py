@@ -86,7 +86,8 @@ class FetchQueue:
         self.changed = True
 
     def cancel(self, kind: FetchKind, key: str) -> None:
-        self._jobs.pop((kind, key), None)
+        if self._jobs.pop((kind, key), None):
+            self.changed = True
 
     def launch(self, tick: int, now: float) -> Iterator[Fetch]:
         self.changed = False
