@@ -208,7 +208,11 @@ class Studio:
             return web.Response(text="<!doctype html>", content_type="text/html")
         elif request.headers.get("Authorization") == f"Bearer {self.token}":
             answer = self.rest(request.method, path[1:], request.query, body)
-            status, answer = (200, answer) if answer else (404, {"error": "Not found"})
+            # It looks for unknown messages in its agent's database, which the first turn creates.
+            lacks_database = path[-1] == "paginated" and not any(
+                c.stored for c in self.conversations.values()
+            )
+            status, answer = (200, answer) if answer else (500 if lacks_database else 404, {"error": "No"})
         return web.json_response(answer, status=status)
 
     def rest(self, method, path, query, body=None):
@@ -223,6 +227,8 @@ class Studio:
                 start = max(0, end - int(query.get("limit", 150)))
                 session = {name: value for name, value in info.items() if name != "workspace"}
                 return {"session": session, "messages": rows[start:end], "hasMore": start > 0}
+            case "GET", "hermes", "sessions", key if key in stored:
+                return {"session": stored[key].info}
             case "POST", "hermes", "sessions", key, "rename" if key in stored:
                 stored[key].info["title"] = body["title"]
                 return {"ok": True}

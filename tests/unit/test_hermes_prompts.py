@@ -41,6 +41,11 @@ def test_a_new_session_lasts_until_its_first_prompt_gives_it_to_the_server(studi
     assert client.sessions[session.id].title == "Review"
 
 
+def test_the_very_first_prompt_of_a_new_installation_is_sent():
+    with ScriptedStudio() as studio, turnsync.connect(studio.url, token=TOKEN) as client:
+        assert client.ask(scripts.text("Hello"), timeout=PATIENCE).text == "Hello"
+
+
 def test_only_one_directory_is_mirrored(studio):
     studio.add_session("other", workspace="/elsewhere")
     with turnsync.connect(studio.url, token=TOKEN, directory="/elsewhere") as client:

@@ -126,16 +126,25 @@ class Hermes(Backend):
         return [await self._named(values.session_info(page["session"]))]
 
     async def _page(self, session_id: str, offset: int, limit: int) -> Json:
-        path = f"{_SESSIONS}/conversations/{segment(session_id)}/messages/paginated"
         is_draft = session_id in self._drafts
         try:
-            return wire.table(await self.http.get(path, {"offset": offset, "limit": limit}))
+            return await self._stored_page(segment(session_id), offset, limit)
         except Refused as error:
             if error.status != 404:
                 raise
             if not is_draft:
                 raise SessionNotFound(f"The server has no session {session_id!r}.") from None
             return {"messages": []}
+
+    async def _stored_page(self, name: str, offset: int, limit: int) -> Json:
+        path = f"{_SESSIONS}/conversations/{name}/messages/paginated"
+        try:
+            return wire.table(await self.http.get(path, {"offset": offset, "limit": limit}))
+        except ConnectError as error:
+            # Until its agent has first run, the server answers 500 here for a session that it lacks.
+            if not (error.__cause__ or error.retry_after):
+                await self.http.get(f"{_SESSIONS}/{name}")
+            raise
 
     async def fetch_status(self, fetch: Fetch) -> Snapshots:
         channel, session_id = self._connected(), fetch.key
