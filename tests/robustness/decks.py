@@ -94,7 +94,7 @@ class Hermes(Deck):
 
     async def __aenter__(self):
         backend, self._inbox = self.backend, asyncio.Queue()
-        backend._channel = Channel(self, lambda facts: self.sink(facts), backend._sent, backend._strikes)
+        backend._channel = Channel(self, lambda facts: self.sink(facts), backend._sent, backend._strikes, {})
         self._reading = asyncio.create_task(backend._channel.read())
         return self
 

@@ -197,6 +197,7 @@ async def play(backend, tape, as_text, rng, tally):
 @pytest.mark.parametrize("backend", DECKS)
 def test_no_spoilt_value_crashes_a_decoder_the_store_or_a_display(backend, runs, monkeypatch):
     monkeypatch.setattr(channel, "_SNAPSHOT_TIMEOUT", 0)
+    monkeypatch.setattr(channel, "_COLD_START", 0)
     tally = Counter(runs=runs)
     for seed in range(runs):
         try:

@@ -6,11 +6,12 @@ import pytest
 from aiohttp import web
 
 import turnsync
-from tests.clients import PATIENCE, await_state, until
+from tests.clients import PATIENCE, await_state, read_text, until
 from tests.rig import scripts
 from tests.rig.hermes import TOKEN
 from tests.rig.hermes_agent import Gate, ScriptedStudio
 from tests.rig.process import wait_for
+from turnsync.store import FetchKind
 
 
 @pytest.fixture
@@ -161,7 +162,8 @@ def test_a_prompt_that_cannot_be_sent_is_refused_at_once(studio, client, options
     assert studio.commands("run") == []
 
 
-def test_an_abort_waits_for_a_cold_agent_to_start(studio, client):
+def test_an_abort_waits_for_a_cold_agent_to_start(studio, client, monkeypatch):
+    monkeypatch.setattr("turnsync.backends.hermes.channel._COLD_START", 0)
     studio.cold_start = Gate()
     turn = client.send("s", scripts.gated("never"))
     assert client.sessions["s"].state == "working"
@@ -173,6 +175,33 @@ def test_an_abort_waits_for_a_cold_agent_to_start(studio, client):
         studio.cold_start.release()
         aborting.result(PATIENCE)
     assert turn.wait(PATIENCE).outcome == "aborted"
+
+
+def test_no_resume_goes_out_while_a_run_starts(studio):
+    studio.cold_start = Gate()
+    with turnsync.connect(studio.url, token=TOKEN, recheck_after=0.01) as client:
+        turn = client.send("s", scripts.text("Whole"))
+        studio.cold_start.wait_reached()
+        resumes = len(studio.commands("resume"))
+        wait_for(lambda: client._commands.driver.store.mirror.fetches.has(FetchKind.STATUS, "s"))
+        # It travels behind any resume that has gone out.
+        client.messages(client.create_session().id)
+        assert [each["session_id"] for each in studio.commands("resume")[resumes:]].count("s") == 0
+        studio.cold_start.release()
+        assert turn.wait(PATIENCE).text == "Whole"
+
+
+def test_our_abort_counts_although_its_end_is_lost_and_history_cannot_show_it(studio, client):
+    def lose_the_end(socket, session_id):
+        studio.cut()
+        studio._rooms.clear()
+        ScriptedStudio.on_abort(studio, socket, session_id)
+
+    studio.on_abort, prompt = lose_the_end, scripts.gated("middle")
+    turn = client.send("s", prompt)
+    read_text(turn.text_stream, scripts.head(prompt))
+    turn.abort()
+    assert (turn.wait(PATIENCE).outcome, turn.result.text) == ("aborted", scripts.head(prompt))
 
 
 def test_a_question_is_answered(client):

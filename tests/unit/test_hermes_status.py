@@ -1,8 +1,10 @@
 """What a resume says about a Hermes Studio session. The tests play the agent."""
 
+import asyncio
 import json
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from functools import partial
 
 import pytest
 from attrs import evolve
@@ -81,6 +83,24 @@ def test_only_recent_and_watched_sessions_are_resumed_and_again_after_each_conne
         assert client.sessions["old"].state == "unknown"
         start(studio, session_id="watched")
         assert read_until(events, TurnStarted)[-1].session_id == "watched"
+
+
+def test_resumes_go_out_two_at_a_time(studio):
+    for number in range(9):
+        studio.add_session(f"s{number}")
+    unanswered, most = [], []
+
+    def answer_in_a_while(socket, session_id):
+        unanswered.append(session_id)
+        most.append(len(unanswered))
+        answer = partial(type(studio).on_resume, studio, socket, session_id)
+        asyncio.get_running_loop().call_later(0.02, lambda: (unanswered.remove(session_id), answer()))
+
+    studio.on_resume = answer_in_a_while
+    with turnsync.connect(studio.url, token=TOKEN) as client:
+        assert {each.state for each in client.sessions.values()} == {"idle"}
+    assert len(most) >= 9
+    assert max(most) <= 2
 
 
 def test_an_idle_resume_clears_the_run_its_timer_and_its_requests(studio, proxy, client):
@@ -225,7 +245,8 @@ def test_a_turn_that_ends_and_another_that_begins_unseen_are_both_announced(stud
     assert [type(each) for each in only(events, TurnStarted | TurnEnded)] == 2 * [TurnStarted, TurnEnded]
 
 
-def test_a_run_whose_prompt_is_not_stored_yet_does_not_take_the_last_answer_for_its_own(studio):
+def test_a_run_whose_prompt_is_not_stored_yet_does_not_take_the_last_answer_for_its_own(studio, monkeypatch):
+    monkeypatch.setattr("turnsync.backends.hermes.channel._COLD_START", 0)
     studio.add_session("s", turns=[("Earlier", "Answer")]).working = True
     with turnsync.connect(studio.url, token=TOKEN) as client:
         turn = client.follow("s")

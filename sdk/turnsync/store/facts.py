@@ -39,6 +39,8 @@ class Traits:
     """Status answers travel on the stream, in its order, so no snapshot is ever ahead of it."""
     echoes_prompt_id: bool = True
     """False where our prompt can only be recognised by its text."""
+    stores_outcomes: bool = True
+    """False where a stopped turn reads in history like one that completed."""
     has_todos: bool = False
     retries_stalls: bool = False
     """The server retries a stalled run itself, and tells only the stream. Lost frames may hide that."""

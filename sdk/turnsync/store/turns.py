@@ -191,6 +191,8 @@ def _await_closing(mirror: Mirror, record: Record, run: Run) -> None:
 
 def _finish(mirror: Mirror, record: Record, run: Run, reason: EndReason) -> None:
     ending = ending_of(run.entries, run)
+    if run.stopping and not (run.claim or mirror.traits.stores_outcomes):
+        ending = Ending(Outcome.ABORTED)
     if ending.outcome is not Outcome.LOST:
         seal(mirror, record, run.entries, ending)
     elif reason not in _NOTHING_TO_FETCH:

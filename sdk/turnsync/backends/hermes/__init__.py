@@ -42,12 +42,13 @@ _FIRST_PAGE = 30
 _LATER_PAGES = 500
 # The server drops the connection on a frame of a million bytes.
 _LARGEST_RUN = 990_000
-_SIGNS_OF_RECEIPT = ("usage.updated", "run.started", "run.queued", "run.failed")
 
 
 class Hermes(Backend):
     name = "hermes"
-    traits = Traits(scope=Scope.SESSION, max_scopes=20, poll_every=2.0, answers_in_order=True)
+    traits = Traits(
+        scope=Scope.SESSION, max_scopes=20, poll_every=2.0, answers_in_order=True, stores_outcomes=False
+    )
     heartbeat = 25.0
     greeting_timeout = 10.0
     can_poll = False
@@ -58,6 +59,8 @@ class Hermes(Backend):
         self._channel: Channel | None = None
         self._sent: dict[str, Sent] = {}
         self._strikes: Counter[str] = Counter()
+        self._starts: dict[str, float] = {}
+        self._newest_listed: datetime | None = None
         self._drafts: dict[str, SessionInfo] = {}
         """Our sessions that the server does not have yet: it creates one on its first prompt."""
 
@@ -88,7 +91,7 @@ class Hermes(Backend):
 
         token = (self.http.authorization or self.http.headers["Authorization"]).removeprefix("Bearer ")
         async with open_connection(self.http, token, self.stream_timeout) as connection:
-            self._channel = Channel(connection, sink, self._sent, self._strikes)
+            self._channel = Channel(connection, sink, self._sent, self._strikes, self._starts)
             try:
                 sink([Greeted()])
                 await self._channel.read()
@@ -105,7 +108,16 @@ class Hermes(Backend):
         stored = [
             await self._named(each) for each in wire.rows(wire.items(answer["sessions"]), values.session_info)
         ]
+        self._note_new_prompts(stored)
         return [SessionsSnapshot([*stored, *self._drafts.values()], whole=fetch.whole)]
+
+    def _note_new_prompts(self, listed: list[SessionInfo]) -> None:
+        """A session moves up the list when its prompt is stored, just before its run starts."""
+        times = {each.session_id: each.updated_at for each in listed if each.updated_at}
+        if self._channel and self._newest_listed:
+            for session_id in (key for key, at in times.items() if at > self._newest_listed):
+                self._channel.suspect_start(session_id)
+        self._newest_listed = max(times.values(), default=datetime.min.replace(tzinfo=UTC))
 
     async def _named(self, stored: SessionInfo) -> SessionInfo:
         """A draft that the server now has gets its title."""
@@ -222,13 +234,7 @@ class Hermes(Backend):
         newest = second_of(rows[-1]) if rows else 0
         self._sent[session.id] = Sent(prompt.id, values.prompt_text(prompt), older, newest)
         workspace: dict[str, Any] = {"workspace": session.directory} if session.directory else {}
-        feed.sending = True
-        try:
-            await channel.ask(
-                session.id, "run", lambda event, _: event in _SIGNS_OF_RECEIPT, **_run(prompt), **workspace
-            )
-        finally:
-            feed.sending = False
+        await channel.run(session.id, **_run(prompt), **workspace)
         if session.id in self._drafts and feed.working:
             with suppress(ConnectError):  # The next list of sessions tries again.
                 await self._named(SessionInfo(session.id))
@@ -282,6 +288,7 @@ class Hermes(Backend):
     def forget(self, session_id: str) -> None:
         self._sent.pop(session_id, None)
         self._strikes.pop(session_id, None)
+        self._starts.pop(session_id, None)
         if self._channel:
             self._channel.forget(session_id)
 

@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
+import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import nullcontext
-from typing import TYPE_CHECKING
+from contextlib import nullcontext, suppress
+from math import inf
+from typing import TYPE_CHECKING, Any
 
 from turnsync.backends import wire
 from turnsync.backends.base import FrameTooLarge, Sink, unknown, unreadable
@@ -23,21 +25,36 @@ log = logging.getLogger("turnsync")
 _SNAPSHOT_TIMEOUT = 10.0
 _COMMAND_TIMEOUT = 30.0
 _STRIKES = 2
+# Each takes one of the 16 places in the agent's queue, and turns fail while that is full.
+_PARALLEL_RESUMES = 2
+_COLD_START = 10.0
+_WARM_START = 1.0
 
 
 class Channel:
-    """`sent` and `strikes` outlive it. A strike is a frame too large that came during a session's resume."""
+    """`sent`, `strikes` and `starts` outlive it.
+
+    A strike is a frame too large that came during a session's resume. `starts` has the times since which
+    runs are thought to be starting.
+    """
 
     def __init__(
-        self, connection: "Connection", sink: Sink, sent: dict[str, Sent], strikes: Counter[str]
+        self,
+        connection: "Connection",
+        sink: Sink,
+        sent: dict[str, Sent],
+        strikes: Counter[str],
+        starts: dict[str, float],
     ) -> None:
         self.sink = sink
         self._connection = connection
         self._sent = sent
         self._strikes = strikes
+        self._starts = starts
         self._feeds: dict[str, Feed] = {}
         self._waiting: dict[str, dict[asyncio.Future[Json | None], Wanted]] = {}
         self._resuming: set[str] = set()
+        self._slots = asyncio.Semaphore(_PARALLEL_RESUMES)
         self._one_suspect = asyncio.Lock()
         self._closed = False
 
@@ -87,6 +104,10 @@ class Channel:
             self._resuming.discard(feed.session_id)
             self._strikes.pop(feed.session_id, None)
         facts = [] if is_refusal else feed.decode(event, data)
+        if feed.starting or feed.sending:
+            self._starts.setdefault(feed.session_id, time.monotonic())
+        else:
+            self._starts.pop(feed.session_id, None)
         self._wake(feed.session_id, data, lambda wanted: wanted("refused" if is_refusal else event, data))
         return facts
 
@@ -131,10 +152,37 @@ class Channel:
             raise ConnectError(f"{cause}. Check that the server is running.")
         return data
 
+    async def run(self, session_id: str, **fields: Any) -> None:
+        """Send a prompt, and return at the first sign that the server has it."""
+        while session_id in self._resuming:  # See `_let_start`.
+            await self.resume(session_id)
+        feed = self.feed(session_id)
+        feed.sending, self._starts[session_id] = True, time.monotonic()
+        try:
+            await self.ask(session_id, "run", lambda *_: not feed.sending, **fields)
+        finally:
+            feed.sending = False
+
+    def suspect_start(self, session_id: str) -> None:
+        if not self._hears(session_id):
+            self._starts[session_id] = time.monotonic()
+
+    def _hears(self, session_id: str) -> bool:
+        return session_id in self._feeds and self._feeds[session_id].resumed
+
+    async def _let_start(self, session_id: str) -> None:
+        """A resume that meets a run just as it starts makes the server adopt it again, and lose its text."""
+        longest = _COLD_START if self._hears(session_id) else _WARM_START
+        if (left := self._starts.get(session_id, -inf) + longest - time.monotonic()) > 0:
+            with suppress(ConnectError):
+                await self.ask(session_id, None, lambda *_: session_id not in self._starts, left)
+
     async def resume(self, session_id: str) -> Json | None:
         """Subscribe, and bring the session's feed up to date. None if the server's snapshot cannot be had."""
+        await self._let_start(session_id)
         # A frame that is too large does not say whose it is, so suspects go one at a time.
-        async with self._one_suspect if self._strikes[session_id] else nullcontext():
+        async with self._one_suspect if self._strikes[session_id] else nullcontext(), self._slots:
+            await self._let_start(session_id)  # One may have begun during the wait for a slot.
             if self._strikes[session_id] >= _STRIKES:
                 return None
             event = None if session_id in self._resuming else "resume"

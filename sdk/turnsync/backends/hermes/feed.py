@@ -27,6 +27,7 @@ _ENDS = {"run.completed": Outcome.COMPLETED, "run.failed": Outcome.FAILED, "abor
 _ASKS = ("approval.requested", "clarify.requested")
 _ANSWERS = ("approval.resolved", "clarify.resolved")
 _OUTPUT = ("message.delta", "reasoning.delta", "thinking.delta", "tool.started", "tool.completed", *_ASKS)
+_SIGNS_OF_RECEIPT = ("usage.updated", "run.started", "run.queued", "run.failed")
 _NO_NEWS = ("reasoning.available", "abort.started", "run.queued")
 
 
@@ -59,6 +60,7 @@ class Feed:
         self.resumed = False
         self.confirmed = False
         self.sending = False
+        """A prompt of ours is out, and the server has not answered it."""
         self.working = False
         self.starting = False
         """The server has taken a prompt, and the agent has not begun."""
@@ -78,6 +80,7 @@ class Feed:
         if event in _OUTPUT:
             return self._on_output(event, data)
         facts = self._on_other(event, data)
+        self.sending &= event not in _SIGNS_OF_RECEIPT
         tokens = Tokens(wire.count(data.get("inputTokens")), wire.count(data.get("outputTokens")))
         background = wire.count(data["backgroundPending"]) if "backgroundPending" in data else None
         if tokens.total or background is not None:
