@@ -3,10 +3,12 @@
 import re
 import socket
 import sys
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
+from playwright.sync_api import TimeoutError as BrowserTimeout
 from playwright.sync_api import expect
 
 from tests.rig.process import wait_for
@@ -53,8 +55,17 @@ class ChatApp:
         raise NotImplementedError
 
     def choose(self, option):
-        self.page.get_by_role("combobox").click()
-        self.page.get_by_role("option", name=option).click()
+        """The list closes when the page scrolls, as it may still be doing, and must then be opened again."""
+        row = self.page.get_by_role("option", name=option)
+
+        def open_and_click():
+            if not row.is_visible():
+                self.page.get_by_role("combobox").click()
+            with suppress(BrowserTimeout):
+                row.click(timeout=3000)
+                return True
+
+        wait_for(open_and_click, what=f"the option {option!r}")
 
     @property
     def timer(self):

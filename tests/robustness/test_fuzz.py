@@ -190,14 +190,18 @@ async def play(backend, tape, as_text, rng, tally):
         return show(run.store, run.events)
 
 
+@pytest.fixture(autouse=True)
+def _no_waiting_for_a_tape(monkeypatch):
+    monkeypatch.setattr(channel, "_SNAPSHOT_TIMEOUT", 0)
+    monkeypatch.setattr(channel, "_COLD_START", 0)
+
+
 @pytest.mark.timeout(0)
 @pytest.mark.parametrize(
     "runs", [4, pytest.param(int(os.environ.get("TURNSYNC_FUZZ_RUNS", 60)), marks=pytest.mark.slow)]
 )
 @pytest.mark.parametrize("backend", DECKS)
-def test_no_spoilt_value_crashes_a_decoder_the_store_or_a_display(backend, runs, monkeypatch):
-    monkeypatch.setattr(channel, "_SNAPSHOT_TIMEOUT", 0)
-    monkeypatch.setattr(channel, "_COLD_START", 0)
+def test_no_spoilt_value_crashes_a_decoder_the_store_or_a_display(backend, runs):
     tally = Counter(runs=runs)
     for seed in range(runs):
         try:
