@@ -103,6 +103,17 @@ def test_resumes_go_out_two_at_a_time(studio):
     assert max(most) <= 2
 
 
+def test_a_run_that_a_poll_finds_is_left_to_start_before_its_first_resume(studio, quick_polls, monkeypatch):
+    monkeypatch.setattr("turnsync.backends.hermes.channel._WARM_START", PATIENCE)
+    with turnsync.connect(studio.url, token=TOKEN) as client:
+        studio.now = studio.clock() + 5
+        start(studio, session_id="new")
+        until(client, lambda: "new" in client.sessions)
+        # It travels behind any resume that has gone out.
+        client.messages(client.create_session().id)
+        assert "new" not in [each["session_id"] for each in studio.commands("resume")]
+
+
 def test_an_idle_resume_clears_the_run_its_timer_and_its_requests(studio, proxy, client):
     start(studio)
     call(studio, "rm a", asks=True)

@@ -108,13 +108,14 @@ class Hermes(Backend):
         stored = [
             await self._named(each) for each in wire.rows(wire.items(answer["sessions"]), values.session_info)
         ]
-        self._note_new_prompts(stored)
+        self._note_new_prompts(stored, fetch)
         return [SessionsSnapshot([*stored, *self._drafts.values()], whole=fetch.whole)]
 
-    def _note_new_prompts(self, listed: list[SessionInfo]) -> None:
+    def _note_new_prompts(self, listed: list[SessionInfo], fetch: Fetch) -> None:
         """A session moves up the list when its prompt is stored, just before its run starts."""
         times = {each.session_id: each.updated_at for each in listed if each.updated_at}
-        if self._channel and self._newest_listed:
+        # After an outage most are old news, and waiting could miss how their turns end.
+        if self._channel and self._newest_listed and not fetch.reconcile:
             for session_id in (key for key, at in times.items() if at > self._newest_listed):
                 self._channel.suspect_start(session_id)
         self._newest_listed = max(times.values(), default=datetime.min.replace(tzinfo=UTC))
