@@ -145,9 +145,10 @@ def _regroup(mirror: Mirror, record: Record, log: Log) -> None:
 
 
 def _is_echoed_by(record: Record, run: Run, later: Run) -> bool:
-    """Snapshots alone told of this run's end, and a late stream then gave its messages to the next."""
-    is_bare = run.reason is EndReason.SNAPSHOT and not (run.entries or run.claim or run.error)
-    return is_bare and bool(later.entries) and all(each.run is not run for each in record.tickets)
+    """This run ended before any of its messages came, and a late stream then gave them to the next."""
+    if run.entries or run.claim or not later.entries or any(each.run is run for each in record.tickets):
+        return False
+    return later.entries[0].is_step or (run.reason is EndReason.SNAPSHOT and not run.error)
 
 
 def _anchor(record: Record, log: Log, run: Run) -> Entry | None:
@@ -158,7 +159,8 @@ def _anchor(record: Record, log: Log, run: Run) -> Entry | None:
 
     def is_its_own(entry: Entry) -> bool:
         """A late stream can hand a run the steps of the turn before it."""
-        return log.entries[turn_start(log.entries, log.position(entry))] not in earlier
+        at = log.position(entry)
+        return earlier.isdisjoint(log.entries[turn_start(log.entries, at) : at + 1])
 
     return next((entry for entry in held if not (earlier and entry.is_step) or is_its_own(entry)), None)
 
