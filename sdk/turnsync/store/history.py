@@ -173,7 +173,8 @@ def _share(log: Log, turn: list[Entry], owners: list[Run], anchors: dict[Entry, 
     for run in owners:
         if (run.entries and run.entries[-1] not in turn) or (run.ended_in_a_hole and is_followed):
             run.looks_whole, run.claim, run.error = False, None, None  # They may be about a later turn.
-        if newest and run.last_step in turn and run.last_step is not newest and not run.saw_idle:
+        heard_at = run.last_step or next((entry for entry in turn if entry.is_step), None)
+        if heard_at in turn and heard_at is not newest and not run.saw_idle:
             run.error = None  # The turn went on after it.
         run.entries = []
     for entry in turn:
