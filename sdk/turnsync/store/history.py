@@ -134,8 +134,9 @@ def _regroup(mirror: Mirror, record: Record, log: Log) -> None:
         elif is_ours or (ordered and not turn[-1].announced):
             ordered += filter(None, [_unseen_run(mirror, record, turn, ordered[-1] if ordered else None)])
     ordered += waiting
-    if mirror.traits.stream_can_lag and not log.stale:
-        echoed = [run for run, later in pairwise(ordered) if _is_echoed_by(record, run, later)]
+    if mirror.traits.stream_can_lag:
+        heard_first = {run: anchor for anchor, run in anchors.items()}
+        echoed = [run for run, later in pairwise(ordered) if _is_echoed(record, run, heard_first.get(later))]
         ordered = [run for run in ordered if run not in echoed]
     # The start that was announced is now that of the oldest.
     record.runs[0].announced, ordered[0].announced = False, record.runs[0].announced
@@ -144,11 +145,12 @@ def _regroup(mirror: Mirror, record: Record, log: Log) -> None:
         ticket.run = next((run for run in record.runs if ticket.prompt in run.entries), ticket.run)
 
 
-def _is_echoed_by(record: Record, run: Run, later: Run) -> bool:
+def _is_echoed(record: Record, run: Run, first_of_next: Entry | None) -> bool:
     """This run ended before any of its messages came, and a late stream then gave them to the next."""
-    if run.entries or run.claim or not later.entries or any(each.run is run for each in record.tickets):
+    if run.entries or run.claim or first_of_next is None or any(each.run is run for each in record.tickets):
         return False
-    return later.entries[0].is_step or (run.reason is EndReason.SNAPSHOT and not run.error)
+    only_inferred = run.reason is EndReason.SNAPSHOT and not run.error
+    return first_of_next.is_step or (only_inferred and not record.open_log().stale)
 
 
 def _anchor(record: Record, log: Log, run: Run) -> Entry | None:
