@@ -191,6 +191,8 @@ def _could_be(record: Record, run: Run, turn: list[Entry], follows_known: bool) 
     is_for_our_prompt = any(each.run is run and each.text for each in record.tickets)
     if is_for_our_prompt and (record.open_log().stale or not run.seen_working):
         return False
+    if run.claim and record.open_log().stale and last_step(turn) is None:
+        return False  # The prompt is more likely the next turn's. A newer tail will tell.
     if follows_known:
         return True
     last = turn[-1]
