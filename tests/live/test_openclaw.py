@@ -8,9 +8,9 @@ import turnsync
 from tests.chaos import run as chaos
 from tests.clients import PATIENCE, await_state, only, read_text, until
 from tests.contract.servers.openclaw import OpenClawHarness
-from tests.contract.test_contract import prompts_of, tools_of
 from tests.rig import scripts
 from tests.rig.openclaw import OTHER_MODEL, Gateway
+from tests.transcripts import prompts_of, tools_of
 from turnsync import FilePart, ReasoningPart, TurnEnded
 
 pytestmark = [pytest.mark.live, pytest.mark.timeout(600)]

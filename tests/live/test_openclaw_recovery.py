@@ -7,10 +7,10 @@ import uuid
 import pytest
 
 from tests.clients import PATIENCE, only, until
-from tests.contract.test_contract import prompts_of
 from tests.rig import scripts
 from tests.rig.openclaw import FALLBACK_AGENT as AGENT
 from tests.rig.openclaw import OTHER_MODEL, Gateway
+from tests.transcripts import prompts_of
 from turnsync import CompactionPart, StallRecovered, StallRecovery
 from turnsync.backends.openclaw import OpenClaw
 
